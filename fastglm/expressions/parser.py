@@ -176,7 +176,7 @@ def _test(name: str, left: ast.expr, right: ast.expr) -> Expr:
     if name in ("in", "not in"):
         if not isinstance(right, ast.List | ast.Tuple | ast.Set | ast.Constant):
             raise FormulaError(
-                f"'in' takes a list of values, such as x in [1, 2], not {_shown(right)}."
+                f"'in' takes a list, such as x in [1, 2], not {_shown(right)}."
             )
         values = constant(right)
         values = values if isinstance(values, tuple) else (values,)

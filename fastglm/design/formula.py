@@ -1,0 +1,253 @@
+"""A formula's text to its response, terms, offsets and absorbed effects."""
+
+import ast
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span
+from fastglm.design.transforms import Variable, function_name, variable
+from fastglm.errors import FormulaError
+from fastglm.expressions import Column, Expr, columns
+from fastglm.expressions.syntax import column_name, read, shown, tokens, unreadable
+
+__all__ = [
+    "Formula",
+    "Key",
+    "Term",
+    "Variable",
+    "needs_columns",
+    "parse_formula",
+    "parse_key",
+]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product of variables, named by their names joined by ":"."""
+
+    name: str
+    variables: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Key:
+    """An absorbed effect or a cluster: ``firm``, or ``a^b`` for observed pairs."""
+
+    name: str
+    parts: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A parsed formula. Its terms are in order of degree, then as written."""
+
+    text: str
+    response: tuple[Variable, ...]  # One, or the arguments of cbind().
+    intercept: bool  # As written, even where absorbed effects take its place.
+    terms: tuple[Term, ...]  # Without the intercept and the offsets.
+    offsets: tuple[Variable, ...]
+    absorbed: tuple[Key, ...]
+
+
+def parse_formula(text: str, available: tuple[str, ...] = ()) -> Formula:
+    """Read a formula, without running any of it.
+
+    Parameters
+    ----------
+    text
+        The formula.
+    available
+        The data's columns. A ``.`` stands for those that neither the response nor an
+        absorbed effect uses.
+
+    Examples
+    --------
+    >>> [term.name for term in parse_formula("y ~ a * log(b)").terms]
+    ['a', 'log(b)', 'a:log(b)']
+    """
+    _require_text(text)
+    return _parse(text, tuple(available))
+
+
+def needs_columns(text: str) -> bool:
+    """Whether the formula holds a ``.``, so that parsing needs the data's columns."""
+    _require_text(text)
+    return "." in text and any(token[0] == "." for token in tokens(text))
+
+
+def parse_key(text: str) -> Key:
+    """Read a cluster or an absorbed effect.
+
+    Examples
+    --------
+    >>> parse_key("state ^ year").name
+    'state^year'
+    """
+    if not isinstance(text, str):
+        raise FormulaError(
+            f"A cluster is named by text, such as 'firm', not {type(text).__name__}."
+        )
+    return _key(list(tokens(text)), text)
+
+
+def _require_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise FormulaError(
+            f"A formula is text, such as 'y ~ x', not {type(text).__name__}: "
+            "the formula comes first, and then the data."
+        )
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(text: str, available: tuple[str, ...]) -> Formula:
+    left, right, effects = _sides(text)
+    response = _response(left, text)
+    absorbed = _absorbed(effects, text)
+    taken = {name for outcome in response for name in columns(outcome.expr)}
+    taken |= {key.name for key in absorbed}
+    rest = [name for name in available if name not in taken]
+    if not rest and any(token[0] == "." for token in right):
+        raise unreadable(text, "'.' stands for the other columns, and there are none")
+    expansion = Expansion(right, rest)
+    products = [
+        Term(":".join(names), tuple(expansion.variables[name] for name in names))
+        for names in sorted(expansion.terms().values(), key=len)
+    ]
+    terms, offsets = _without_offsets([t for t in products if t.variables], text)
+    intercept = bool(products) and not products[0].variables
+    formula = Formula(text, response, intercept, terms, offsets, absorbed)
+    _check_repeats(formula)
+    return formula
+
+
+def _sides(text: str) -> tuple[list[Token], list[Token], list[Token]]:
+    """The tokens before ``~``, after it, and after ``|``."""
+    sides = _split(list(tokens(text)), "~")
+    if len(sides) != 2:
+        raise unreadable(text, "a formula has one '~', as in 'y ~ x + z'")
+    right, *effects = _split(sides[1], "|")
+    if not sides[0]:
+        raise unreadable(text, "the response is missing before '~', as in 'y ~ x'")
+    if not right:
+        raise unreadable(text, "no term follows '~'; write 'y ~ 1' for the mean alone")
+    if len(effects) > 1 or effects == [[]]:
+        raise unreadable(text, "write absorbed effects as in 'y ~ x | firm + year'")
+    return sides[0], right, effects[0] if effects else []
+
+
+def _split(run: Sequence[Token], symbol: str) -> list[list[Token]]:
+    """The runs of tokens between the symbols that lie outside all brackets."""
+    parts: list[list[Token]] = [[]]
+    depth = 0
+    for token in run:
+        word = token[0]
+        depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
+        if word == symbol and not depth:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
+
+
+def _bare(run: Sequence[Token]) -> Variable | None:
+    """The column that a lone name stands for, even if it is a word of the language."""
+    if len(run) != 1 or not is_name(run[0]):
+        return None
+    name = column_name(run[0][0])
+    return Variable(name, Column(name))
+
+
+def _response(run: Sequence[Token], text: str) -> tuple[Variable, ...]:
+    if column := _bare(run):
+        return (column,)
+    braced = run[0][0] == "{" and run[-1][0] == "}"
+    node = read(span(run[1:-1] if braced else run))
+    allowed: tuple[str | None, ...] = (None, "C")
+    nodes = [node]
+    if isinstance(node, ast.Call) and function_name(node) == "cbind":
+        if len(node.args) < 2 or node.keywords:
+            raise unreadable(
+                text, "cbind() takes two counts or more: cbind(successes, failures)"
+            )
+        allowed, nodes = (None,), node.args
+    response = tuple(map(variable, nodes))
+    for outcome in response:
+        if outcome.transform not in allowed:
+            raise unreadable(
+                text, f"the response is an expression, without {outcome.transform}()"
+            )
+    if not any(columns(outcome.expr) for outcome in response):
+        raise unreadable(
+            text, "the response uses no column; quote an odd name with backticks"
+        )
+    if len({outcome.name for outcome in response}) < len(response):
+        raise unreadable(text, "cbind() names a column twice")
+    return response
+
+
+def _absorbed(run: Sequence[Token], text: str) -> tuple[Key, ...]:
+    keys: dict[frozenset[Expr], Key] = {}
+    for piece in _split(run, "+") if run else ():
+        key = _key(piece, text)
+        keys.setdefault(frozenset(key.parts), key)
+    return tuple(keys.values())
+
+
+def _key_part(run: Sequence[Token], text: str) -> Variable:
+    if column := _bare(run):
+        return column
+    if len(run) > 2 and run[1][0] == "(" and function_name(node := read(span(run))):
+        part = variable(node)
+        plain = [Variable(part.name, part.expr, wrapper) for wrapper in (None, "C")]
+        if part in plain and columns(part.expr):
+            return part
+    raise unreadable(
+        text,
+        "an absorbed effect or a cluster is a column (an odd name in backticks), a "
+        "function such as year(day), or a^b for pairs",
+    )
+
+
+def _key(run: Sequence[Token], text: str) -> Key:
+    parts = [_key_part(piece, text) for piece in _split(run, "^")]
+    name = "^".join(part.name for part in parts)
+    return Key(name, tuple(dict.fromkeys(part.expr for part in parts)))
+
+
+def _without_offsets(
+    products: Sequence[Term], text: str
+) -> tuple[tuple[Term, ...], tuple[Variable, ...]]:
+    terms, offsets = [], []
+    for term in products:
+        if all(factor.transform != OFFSET for factor in term.variables):
+            terms.append(term)
+        elif len(term.variables) == 1:
+            offsets.append(dataclasses.replace(term.variables[0], transform=None))
+        else:
+            raise unreadable(
+                text, "an offset cannot be in an interaction; add it with + offset(x)"
+            )
+    return tuple(terms), tuple(offsets)
+
+
+def _check_repeats(formula: Formula) -> None:
+    outcomes = {outcome.expr for outcome in formula.response}
+    used = [(v.name, v.expr) for term in formula.terms for v in term.variables]
+    used += [(key.name, part) for key in formula.absorbed for part in key.parts]
+    for name, expr in used:
+        if expr in outcomes:
+            raise FormulaError(
+                f"{shown(name)} is the response, so it cannot be on the right of '~' "
+                "too: remove it there."
+            )
+    names = Counter(term.name for term in formula.terms)
+    names["Intercept"] += formula.intercept
+    for name, count in names.items():
+        if count > 1:
+            raise FormulaError(
+                f"Two terms would be named {shown(name)}: wrap the column of that "
+                "name in I(), or leave it out."
+            )

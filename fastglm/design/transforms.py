@@ -1,0 +1,218 @@
+"""One variable of a formula: an expression, or a transform with checked options."""
+
+import ast
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastglm.errors import FormulaError, suggestion
+from fastglm.expressions import Expr
+from fastglm.expressions.parser import constant, convert
+from fastglm.expressions.syntax import column_name, shown
+
+MAX_POLY_DEGREE = 25
+MAX_SIZE = 1_000  # Of a spline's df, and of qcut's bands.
+
+
+@dataclass(frozen=True)
+class Variable:
+    """What a term multiplies: ``x``, ``log(x)``, ``C(g, ref='b')``, ``bs(x, df=5)``."""
+
+    name: str  # As it appears in column names.
+    expr: Expr  # Evaluated on each row; for a transform, its first argument.
+    transform: str | None = None
+    ref: object = None
+    levels: tuple[Any, ...] | None = None
+    missing_level: bool = False
+    min_count: int | None = None
+    times: Expr | None = None  # The x of i(f, x).
+    breaks: tuple[float, ...] | None = None  # cut's breaks, or the knots of bs.
+    right: bool = True
+    size: int | None = None  # qcut's n, poly's degree, or the df of bs or cr.
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The options that one call gives, each read with its own check."""
+
+    call: str
+    nodes: dict[str, ast.expr]
+
+    def error(self, reason: str) -> FormulaError:
+        return FormulaError(f"In {shown(self.call)}, {reason}.")
+
+    def value(self, name: str, default: object = None) -> Any:
+        if name not in self.nodes:
+            return default
+        try:
+            return constant(self.nodes[name])
+        except FormulaError as error:
+            raise self.error(f"{name}={str(error).rstrip('.')}") from None
+
+    def whole(self, name: str, low: int, high: int, default: int | None = None) -> int:
+        value = self.value(name, default)
+        if type(value) not in (int, float) or not low <= value <= high or value % 1:
+            span = f"{low} to {high:,}" if high < 2**63 else f"{low} up"
+            raise self.error(f"{name}= needs a whole number from {span}")
+        return int(value)
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        values = self.value(name)
+        values = values if isinstance(values, tuple) else (values,)
+        if any(type(value) not in (int, float) for value in values):
+            raise self.error(f"{name}= needs a list of numbers, such as [18, 30, 65]")
+        return tuple(map(float, values))
+
+    def ref(self) -> object:
+        ref = self.value("ref")
+        if isinstance(ref, tuple):
+            raise self.error("ref= needs one level, such as ref='b' or ref=0")
+        return ref
+
+
+def _factor(options: _Options) -> dict[str, Any]:
+    ref, levels = options.ref(), options.value("levels")
+    if options.value("missing", "level") != "level":
+        raise options.error("missing= can only be 'level'; leave it out to drop rows")
+    found: dict[str, Any] = {"ref": ref, "missing_level": "missing" in options.nodes}
+    if "min_count" in options.nodes:
+        found["min_count"] = options.whole("min_count", 1, 2**63)
+    if levels is None:
+        return found
+    if not isinstance(levels, tuple) or not levels or None in levels:
+        raise options.error("levels= needs a list of values, such as ['low', 'high']")
+    if len(set(levels)) < len(levels):
+        raise options.error("levels= names a level twice")
+    added = {"(missing)"} if found["missing_level"] else set()
+    added |= {"(other)"} if "min_count" in found else set()
+    if len({isinstance(level, str) for level in set(levels) - added}) > 1:
+        raise options.error("levels= mixes text with numbers")
+    if ref is not None and ref not in levels and ref not in added:
+        raise options.error(f"ref={ref!r} is not among the levels")
+    return found | {"levels": levels}
+
+
+def _indicators(options: _Options) -> dict[str, Any]:
+    times = convert(options.nodes["x"]) if "x" in options.nodes else None
+    if times is not None and isinstance(options.nodes["x"], ast.Constant):
+        raise options.error("the second argument is a column; name a level with ref=")
+    return {"ref": options.ref(), "times": times}
+
+
+def _cut(options: _Options) -> dict[str, Any]:
+    breaks, right = options.numbers("breaks"), options.value("right", True)
+    if len(breaks) < 2:
+        raise options.error(
+            "breaks= needs two numbers or more, such as [0, 18, inf]; for bands of "
+            "equal counts, write qcut(x, n)"
+        )
+    if any(low >= high for low, high in itertools.pairwise(breaks)):
+        raise options.error("the breaks must increase")
+    if not isinstance(right, bool):
+        raise options.error("right= needs True or False")
+    return {"breaks": breaks, "right": right, "ref": options.ref()}
+
+
+def _qcut(options: _Options) -> dict[str, Any]:
+    return {"size": options.whole("n", 2, MAX_SIZE), "ref": options.ref()}
+
+
+def _b_spline(options: _Options) -> dict[str, Any]:
+    if options.value("degree", 3) != 3:
+        raise options.error("the spline is always cubic: leave out degree=")
+    if "knots" not in options.nodes:
+        return {"size": options.whole("df", 3, MAX_SIZE, default=3)}
+    if "df" in options.nodes:
+        raise options.error("give df= or knots=, not both")
+    knots = sorted(options.numbers("knots"))
+    if len(set(knots)) < len(knots) or not all(map(math.isfinite, knots)):
+        raise options.error("the knots must be finite and all different")
+    return {"breaks": tuple(knots)} if knots else {"size": 3}
+
+
+def _natural_spline(options: _Options) -> dict[str, Any]:
+    return {"size": options.whole("df", 2, MAX_SIZE)}
+
+
+def _polynomial(options: _Options) -> dict[str, Any]:
+    return {"size": options.whole("degree", 1, MAX_POLY_DEGREE, default=1)}
+
+
+@dataclass(frozen=True)
+class _Signature:
+    usage: str
+    positional: tuple[str, ...] = ()  # After the first argument; these take names too.
+    named: tuple[str, ...] = ()
+    read: Callable[[_Options], dict[str, Any]] = lambda options: {}
+
+
+_SIGNATURES = {
+    "C": _Signature(
+        "C(g, ref='b', levels=[...], missing='level', min_count=50)",
+        (),
+        ("ref", "levels", "missing", "min_count"),
+        _factor,
+    ),
+    "i": _Signature("i(f, x, ref=0)", ("x",), ("ref",), _indicators),
+    "cut": _Signature(
+        "cut(x, breaks, right=True)", ("breaks", "right"), ("ref",), _cut
+    ),
+    "qcut": _Signature("qcut(x, n)", ("n",), ("ref",), _qcut),
+    "bs": _Signature(
+        "bs(x, df=5) or bs(x, knots=[...])", ("df", "knots"), ("degree",), _b_spline
+    ),
+    "cr": _Signature("cr(x, df=5)", ("df",), (), _natural_spline),
+    "poly": _Signature(
+        "poly(x, degree), or x + I(x ** 2) for raw powers", ("degree",), (), _polynomial
+    ),
+    "scale": _Signature("scale(x) or center(x)"),
+    "center": _Signature("center(x)"),
+}
+
+
+def function_name(node: ast.expr) -> str | None:
+    """The function that the node calls, if it is a call by name."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return node.func.id
+    return None
+
+
+def variable(node: ast.expr) -> Variable:
+    """The variable that a syntax tree spells."""
+    name = column_name(node.id) if isinstance(node, ast.Name) else ast.unparse(node)
+    transform = function_name(node)
+    if not isinstance(node, ast.Call) or transform not in _SIGNATURES:
+        return Variable(name, convert(node))
+    signature = _SIGNATURES[transform]
+    options = _bind(name, node, signature)
+    return Variable(name, convert(node.args[0]), transform, **signature.read(options))
+
+
+def _bind(name: str, call: ast.Call, signature: _Signature) -> _Options:
+    options = _Options(name, dict(zip(signature.positional, call.args[1:])))
+    given = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+    if function_name(call) == "C" and any(map(_is_contrast, given)):
+        raise options.error(
+            "the only coding is against a reference level: write C(g, ref='b')"
+        )
+    if not 1 <= len(call.args) <= len(signature.positional) + 1:
+        raise options.error(f"the arguments are wrong: write {signature.usage}")
+    known = signature.positional + signature.named
+    for keyword in call.keywords:
+        if keyword.arg not in known:
+            nearest = suggestion(keyword.arg or "", known)
+            raise FormulaError(
+                f"In {shown(name)}, there is no option {keyword.arg or '**'}=: write "
+                f"{signature.usage}.{nearest}"
+            )
+        if keyword.arg in options.nodes:
+            raise options.error(f"{keyword.arg}= is given twice")
+        options.nodes[keyword.arg] = keyword.value
+    return options
+
+
+def _is_contrast(node: ast.expr) -> bool:
+    name = node.id if isinstance(node, ast.Name) else function_name(node) or ""
+    return name.startswith(("contr.", "Treatment", "Sum", "Poly", "Helmert", "Diff"))
