@@ -1,0 +1,313 @@
+"""Every benchmark: what fastglm does, what it is compared with, and the target."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from data_gen import WORKLOADS, Workload
+
+BUDGET = "256MB"
+PEAK_MB = 700  # allowed with that budget
+WHOLE = {"file_rows": 10**9, "row_group_rows": 10**9}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One timed job. `runner` names a function in `jobs.py` or `peers.py`."""
+
+    label: str
+    runner: str
+    workload: Workload
+    options: dict[str, Any] = field(default_factory=dict)
+    workers: int = 0  # single-thread worker processes; none means local threads
+    threads: int = 0  # local threads; none means all the cores
+
+    def resized(self, scale: float, seed: int) -> "Entrant":
+        """Scale the rows, and with them the settings that are counted in rows."""
+        old = self.workload
+        rows = max(round(old.rows * scale), min(old.rows, 10_000))
+        counts = ["clusters", "groups"]
+        if old.file_rows != WORKLOADS[old.name].file_rows:
+            counts.append("file_rows")
+        scaled = {name: -(-getattr(old, name) * rows // old.rows) for name in counts}
+        return replace(self, workload=replace(old, rows=rows, seed=seed, **scaled))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A comparison. Targets left at 0 do not apply."""
+
+    name: str
+    about: str
+    fastglm: Entrant
+    peer: Entrant | None = None
+    faster: float = 0  # at least this many times as fast as the peer
+    slower: float = 0  # at most this many times as long as the peer
+    extra: float = 0  # at most this many seconds more than the peer
+    peak: float = 0  # at most this many megabytes
+    same_optimum: bool = True
+
+
+def lake(name: str, **changes: Any) -> Workload:
+    return replace(WORKLOADS[name], **changes)
+
+
+def ours(workload: Workload, label: str = "fastglm", **options: Any) -> Entrant:
+    return Entrant(label, "jobs.fit", workload, options)
+
+
+def glum(workload: Workload, **options: Any) -> Entrant:
+    return Entrant("glum", "peers.glum", workload, options)
+
+
+def sklearn(workload: Workload, solver: str, tol: float) -> Entrant:
+    options = {"solver": solver, "tol": tol}
+    return Entrant(f"scikit-learn, {solver}", "peers.sklearn", workload, options)
+
+
+DENSE, INSURANCE, SMALL = lake("dense"), lake("insurance"), lake("small")
+
+
+def _workloads() -> list[Case]:
+    # A peer's tolerance is tightened only where its default stops short of the optimum.
+    pyfixest = Entrant("pyfixest", "peers.pyfixest", lake("panel"))
+    table = [
+        ("logistic", glum(DENSE), 4),
+        ("logistic", sklearn(lake("wide"), "newton-cholesky", 1e-4), 4),
+        ("linear", glum(lake("ols")), 2),
+        ("Poisson", glum(INSURANCE), 7),
+        ("gamma", glum(lake("severity")), 7),
+        ("8 classes", sklearn(lake("softmax"), "lbfgs", 1e-5), 10),
+        ("ridge logistic", sklearn(lake("clicks"), "newton-cg", 1e-8), 15),
+        ("Poisson, absorbed effects", pyfixest, 12),
+        ("lasso, 30 alphas", glum(lake("path"), gradient_tol=1e-6), 15),
+        ("logistic", sklearn(SMALL, "newton-cholesky", 1e-4), 1.5),
+    ]
+    return [
+        Case(peer.workload.name, about, ours(peer.workload), peer, faster=target)
+        for about, peer, target in table
+    ]
+
+
+def _memory() -> list[Case]:
+    cases = []
+    for name, workload in WORKLOADS.items():
+        faster = {"dense": 2, "insurance": 4}.get(name, 0)
+        peer = glum(workload) if faster else ours(workload, "default budget")
+        peak = PEAK_MB * (name in ("dense", "ols", "insurance", "severity"))
+        streamed = ours(workload, memory=BUDGET)
+        about = f"{BUDGET} budget"
+        cases += [Case(f"{name}-streamed", about, streamed, peer, faster, peak=peak)]
+    # Ten times all of `dense` would be 20 GB, and would time the disk.
+    for usual, base in (DENSE, lake("dense", rows=1_000_000)), (INSURANCE, INSURANCE):
+        cases += [
+            Case(
+                f"{usual.name}-one-group",
+                f"{BUDGET} budget, one file of one row group",
+                ours(replace(usual, **WHOLE), memory=BUDGET),
+                ours(usual, "usual files", memory=BUDGET),
+                peak=PEAK_MB,
+            ),
+            Case(
+                f"{usual.name}-growth",
+                f"{BUDGET} budget, ten times the rows",
+                ours(replace(base, rows=10 * base.rows), memory=BUDGET),
+                ours(base, "a tenth of the rows", memory=BUDGET),
+                slower=11,
+                peak=PEAK_MB,
+                same_optimum=False,
+            ),
+        ]
+    return cases
+
+
+def _scaling() -> list[Case]:
+    cases = []
+    for usual in DENSE, INSURANCE:
+        name, plain = usual.name, ours(usual)
+        many = ours(replace(usual, file_rows=usual.rows // 2000))
+        few = ours(replace(usual, file_rows=usual.rows // 20), "20 files")
+        two, about = replace(plain, workers=2), "two worker processes"
+        threads = replace(plain, label="two threads", threads=2)
+        one = replace(plain, label="one worker", workers=1)
+        cases += [
+            Case(f"{name}-many-files", "2,000 files", many, few, slower=2),
+            Case(f"{name}-cluster", about, two, threads, slower=1.3),
+            Case(f"{name}-workers", about, two, one, faster=1.7),
+        ]
+    return cases
+
+
+def _start() -> list[Case]:
+    command = Entrant("a later run", "jobs.command", SMALL)
+    script = Entrant("glum script", "peers.glum_script", SMALL)
+    first = replace(command, options={"compiled": False})
+    usage = Entrant("fastglm", "jobs.usage", SMALL)
+    return [
+        Case("help", "`fastglm --help`", usage, extra=0.3),
+        Case("process", "a whole `fastglm fit` process", command, script, faster=1),
+        Case("first-run", "the same, with nothing compiled", first, command, extra=10),
+    ]
+
+
+def _features() -> list[Case]:
+    def job(runner: str, workload: Workload = INSURANCE, label: str = "") -> Entrant:
+        return Entrant(label or "fastglm", runner, workload)
+
+    policies = lake("insurance", clusters=2_000_000)
+    counts = lake("insurance", family="negative_binomial")
+    visits = lake("dense", rows=10_000_000, numeric=0, groups=100_000)
+    curved = _splines(INSURANCE)
+    plain, sums = ours(INSURANCE, "plain fit"), job("jobs.summarize", visits)
+    return [
+        Case(
+            "predict",
+            "`predict_to` on `insurance`",
+            job("jobs.predict"),
+            job("peers.copy", label="pyarrow's read and write"),
+            slower=1.5,
+        ),
+        Case(
+            "evaluate",
+            "`evaluate` on `insurance`",
+            job("jobs.evaluate"),
+            job("peers.decode", label="one decode"),
+        ),
+        Case("robust", "HC1 errors", ours(INSURANCE, cov="HC1"), plain, slower=1.6),
+        Case(
+            "clustered",
+            f"2 million clusters, {BUDGET} budget",
+            ours(policies, cluster="policy_id", memory=BUDGET),
+            ours(policies, "plain fit", memory=BUDGET),
+            slower=3,
+            peak=PEAK_MB,
+        ),
+        Case(
+            "splines",
+            "three `bs(df=6)` terms",
+            ours(INSURANCE, formula=curved),
+            glum(INSURANCE, formula=curved),
+            faster=5,
+        ),
+        Case(
+            "theta",
+            "negative binomial, theta estimated",
+            ours(counts),
+            ours(counts, "theta given", family="negative_binomial(2.0)"),
+            slower=2,
+            same_optimum=False,
+        ),
+        Case(
+            "summarize",
+            "100,000 groups",
+            sums,
+            job("peers.group_by", visits, "pyarrow's read and `group_by`"),
+            slower=1.5,
+        ),
+        Case(
+            "summarize-duckdb",
+            "100,000 groups",
+            sums,
+            job("peers.duckdb", visits, "DuckDB"),
+        ),
+    ]
+
+
+def _splines(workload: Workload) -> str:
+    curves = " + ".join(f"bs(x{j}, df=6)" for j in range(3))
+    return workload.formula.replace("x0 + x1 + x2", curves)
+
+
+def _variants() -> list[Case]:
+    dense, rated = lake("dense", rows=1_000_000), lake("insurance", rows=1_000_000)
+    amounts = lake("severity", rows=1_000_000, mean=1.0)
+    mild = replace(amounts, signal=0.1, effect=0.02)  # keeps the predictor positive
+    changes: list[tuple[str, Workload, dict[str, Any]]] = [
+        ("plain-dense", dense, {}),
+        ("plain-insurance", rated, {}),
+        ("sorted-by-response", dense, {"sort_by": "y"}),
+        ("sorted-by-factor", rated, {"sort_by": "f7"}),
+        ("sorted-by-number", rated, {"sort_by": "x0"}),
+        ("zstd", dense, {"compression": "zstd"}),
+        ("float32", dense, {"dtype": "float32"}),
+        ("integer", dense, {"dtype": "int32"}),
+        ("nullable", rated, {"nulls": 0.01}),
+        ("rare-events", dense, {"mean": 0.001}),
+        ("weights", rated, {"weights": True}),
+        ("csv", rated, {"csv": True}),
+        ("cloglog", dense, {"link": "cloglog"}),
+        ("quasibinomial", dense, {"family": "quasibinomial"}),
+        ("quasipoisson", rated, {"family": "quasipoisson"}),
+        ("tweedie", rated, {"family": "tweedie(1.5)"}),
+        ("exponential", amounts, {"family": "exponential"}),
+        ("inverse-gaussian", amounts, {"family": "inverse_gaussian"}),
+        ("gaussian-log", amounts, {"family": "gaussian", "link": "log"}),
+        ("gamma-identity", mild, {"link": "identity"}),
+        ("gamma-inverse", mild, {"link": "inverse"}),
+        ("poisson-sqrt", mild, {"family": "poisson", "link": "sqrt"}),
+    ]
+    cases = []
+    for name, usual, change in changes:
+        workload, about = replace(usual, **change), _describe(usual, change)
+        cases.append(Case(name, about, ours(workload), glum(workload), faster=1))
+    crossed = rated.formula + " + x0:f1 + x1:x2 + f0:f2"
+    for name, about, options in [
+        ("interactions", "`x0:f1 + x1:x2 + f0:f2`", {"formula": crossed}),
+        ("pandas", "from a pandas table", {"table": "pandas"}),
+        ("polars", "from a Polars table", {"table": "polars"}),
+        ("dask", "from a Dask table", {"table": "dask"}),
+    ]:
+        pair = ours(rated, **options), glum(rated, **options)
+        cases.append(Case(name, f"`insurance`, {about}", *pair, faster=1))
+    for name, usual in ("classifier", dense), ("regressor", lake("ols", rows=10**6)):
+        pair = Entrant("fastglm", "jobs.estimator", usual), glum(usual, table="numpy")
+        about = f"`{usual.name}`, through the scikit-learn {name}"
+        cases.append(Case(name, about, *pair, faster=1))
+    return cases + _neighbours(dense, mild)
+
+
+def _neighbours(dense: Workload, mild: Workload) -> list[Case]:
+    """Variants that glum cannot fit, each beside fastglm on the lake that it varies."""
+    cases = []
+    for name, usual, change in [
+        ("probit", dense, {"link": "probit"}),
+        ("cauchit", dense, {"link": "cauchit"}),
+        ("beta", replace(dense, signal=0.3), {"family": "beta"}),
+        (
+            "inverse-squared",
+            mild,
+            {"family": "inverse_gaussian", "link": "inverse_squared"},
+        ),
+        ("dirichlet", lake("softmax", rows=10**6, signal=0.3), {"family": "dirichlet"}),
+        ("nested", lake("clicks", rows=10**6), {"nested": True}),
+    ]:
+        pair = ours(replace(usual, **change)), ours(usual, f"`{usual.name}`")
+        cases.append(Case(name, _describe(usual, change), *pair, same_optimum=False))
+    return cases
+
+
+def _describe(usual: Workload, change: dict[str, Any]) -> str:
+    settings = (f"{name}={value}" for name, value in change.items())
+    return ", ".join([f"`{usual.name}`", *settings])
+
+
+def _distributed() -> list[Case]:
+    return [
+        Case(f"{usual.name}-{name}", about, ours(usual), Entrant(label, runner, usual))
+        for usual, about in ((DENSE, "logistic"), (INSURANCE, "Poisson"))
+        for name, label, runner in (
+            ("spark", "Spark's GLR", "peers.spark"),
+            ("dask-glm", "dask-glm, Newton", "peers.dask_glm"),
+        )
+    ]
+
+
+TABLES = {
+    "workloads": _workloads(),
+    "memory": _memory(),
+    "scaling": _scaling(),
+    "start": _start(),
+    "features": _features(),
+    "variants": _variants(),
+    "distributed": _distributed(),
+}
+CASES = {case.name: case for cases in TABLES.values() for case in cases}

@@ -1,0 +1,104 @@
+"""fastglm's side of each case. Only what stands under `with clock` is timed."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dask.callbacks import Callback
+
+from benchmarks import objective, tables
+from benchmarks.contender import Clock
+from data_gen import Workload
+
+COMMAND = str(Path(sys.executable).with_name("fastglm"))
+COUNTS = ("passes", "hessian_passes", "reads")
+
+
+def fit(
+    workload: Workload, lake: Path, clock: Clock, table: str = "", **options: Any
+) -> dict[str, Any]:
+    data = tables.frame(workload, lake, table) if table else str(lake)
+    tasks: list[object] = []  # seen on local threads only
+    with Callback(pretask=lambda key, *_: tasks.append(key)), clock:
+        result = workload.fit(data, **options)
+        if not (workload.alphas or workload.ridge):
+            result.std_errors  # noqa: B018 - in case they are computed on demand
+    facts = {name: getattr(result, name, None) for name in COUNTS}
+    facts["tasks"] = len(tasks) or None
+    if workload.alphas:
+        return facts | {"objective": _path_objectives(workload, lake, result.coef)}
+    value = result.deviance
+    if workload.ridge:
+        slopes = result.coef.drop("Intercept").to_numpy()
+        value += objective.ridge(workload, result.nobs, slopes)
+    return facts | {"objective": [value]}
+
+
+def _path_objectives(workload: Workload, lake: Path, coef: Any) -> list[float]:
+    table = tables.read(workload, lake)
+    numbers = tables.matrix(table, workload.numbers)
+    x, names = tables.with_dummies(numbers, table, workload)
+    y, exposure = table["y"].to_numpy(), table["exposure"].to_numpy()
+    values = []
+    for alpha, (_, column) in zip(workload.alphas, coef.items()):
+        slopes = column[names].to_numpy()
+        mu = exposure * np.exp(column["Intercept"] + x @ slopes)
+        penalty = objective.lasso(alpha, len(y), slopes)
+        values.append(objective.deviance(workload, y, mu) + penalty)
+    return values
+
+
+def estimator(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    from fastglm.estimators import GLMClassifier, GLMRegressor
+
+    table = tables.read(workload, lake)
+    x, y = tables.matrix(table, workload.numbers), table["y"].to_numpy()
+    classes = workload.family == "binomial"
+    with clock:
+        model = (GLMClassifier() if classes else GLMRegressor()).fit(x, y)
+    mu = model.predict_proba(x)[:, 1] if classes else model.predict(x)
+    return {"objective": [objective.deviance(workload, y, mu)]}
+
+
+def predict(workload: Workload, lake: Path, clock: Clock) -> None:
+    model = _fit_first_file(workload, lake)
+    with tempfile.TemporaryDirectory() as scratch, clock:
+        model.predict_to(str(lake), f"{scratch}/scores")
+
+
+def evaluate(workload: Workload, lake: Path, clock: Clock) -> None:
+    model = _fit_first_file(workload, lake)
+    with clock:
+        model.evaluate(str(lake))
+
+
+def _fit_first_file(workload: Workload, lake: Path) -> Any:
+    """A model that is cheap to get, so that the peak is the scoring's own."""
+    return workload.fit(str(min(lake.glob("*.parquet"))))
+
+
+def summarize(workload: Workload, lake: Path, clock: Clock) -> None:
+    from fastglm import expfam
+
+    with clock:
+        expfam.summarize(expfam.Bernoulli, str(lake), "y", by="group")
+
+
+def usage(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    with clock:
+        subprocess.run([COMMAND, "--help"], check=True)
+    return {"peak": 0}  # the process has gone
+
+
+def command(
+    workload: Workload, lake: Path, clock: Clock, compiled: bool = True
+) -> dict[str, Any]:
+    words = [COMMAND, "fit", str(lake), workload.formula, "--family", workload.family]
+    with tempfile.TemporaryDirectory() as empty, clock:
+        cache = {} if compiled else {"NUMBA_CACHE_DIR": empty}
+        subprocess.run(words, check=True, env=os.environ | cache)
+    return {"peak": 0}

@@ -1,0 +1,237 @@
+"""The other libraries' side of each case. Only what stands under `with clock` is timed.
+
+Each gets factors as dictionaries or sparse columns, and scaled numbers where its solver
+is first-order. Unlike fastglm, only pyfixest and Spark compute standard errors.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+
+from benchmarks import objective, tables
+from benchmarks.contender import Clock
+from data_gen import Workload
+from data_gen.responses import MEANS
+
+OFFSET = " + offset(log(exposure))"
+LINK_POWERS = {"inverse": 2, "sqrt": 0.5}  # of glum's Tweedie link, mu ** (1 - power)
+GLUM_SCRIPT = """
+import sys, glum, pandas
+rows = pandas.read_parquet(sys.argv[1])
+model = glum.GeneralizedLinearRegressor(family="binomial", alpha=0)
+print(model.fit(rows.drop(columns="y"), rows["y"]).coef_)
+"""
+
+
+def decode(workload: Workload, lake: Path, clock: Clock) -> None:
+    """The floor: read each used column once, a file on each core, and keep nothing."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def rows(path: Path) -> int:
+        text = workload.factors + ["y"] * (workload.family == "multinomial")
+        file = pq.ParquetFile(path, read_dictionary=text)
+        return len(file.read(workload.columns, use_threads=False))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool, clock:
+        total = sum(pool.map(rows, lake.glob("*.parquet")))
+    assert total == workload.rows
+
+
+def copy(workload: Workload, lake: Path, clock: Clock) -> None:
+    """Read what a prediction needs, and write one column of floats."""
+    with tempfile.TemporaryDirectory() as scratch, clock:
+        table = tables.read(workload, lake, workload.columns[1:])
+        pq.write_table(table.select(["x0"]), f"{scratch}/scores.parquet")
+
+
+def group_by(workload: Workload, lake: Path, clock: Clock) -> None:
+    with clock:
+        table = pq.read_table(lake, columns=["y", "group"])
+        table.group_by("group").aggregate([("y", "sum"), ("y", "count")])
+
+
+def duckdb(workload: Workload, lake: Path, clock: Clock) -> None:
+    import duckdb
+
+    query = 'SELECT "group", sum(y), count(y) FROM read_parquet(?) GROUP BY 1'
+    with duckdb.connect() as connection, clock:
+        connection.execute(query, [f"{lake}/*.parquet"]).fetch_arrow_table()
+
+
+def glum(
+    workload: Workload,
+    lake: Path,
+    clock: Clock,
+    table: str = "",
+    formula: str = "",
+    **options: Any,
+) -> dict[str, Any]:
+    """Fit with glum. It starts from memory where fastglm's `table` is in memory."""
+    if formula:
+        options["formula"] = formula.removeprefix("y ~ ").replace(OFFSET, "")
+    model = _glum_model(workload, options)
+    held = _glum_inputs(workload, lake) if table not in ("", "dask") else None
+    with clock:
+        x, y, weights, offset = held or _glum_inputs(workload, lake)
+        model.fit(x, y, sample_weight=weights, offset=offset)
+    if not workload.alphas:
+        mu = model.predict(x, offset=offset)
+        return {"objective": [objective.deviance(workload, y, mu, weights)]}
+    values = [
+        objective.deviance(workload, y, model.predict(x, offset=offset, alpha_index=i))
+        + objective.lasso(alpha, len(y), model.coef_path_[i])
+        for i, alpha in enumerate(workload.alphas)
+    ]
+    return {"objective": values}
+
+
+def _glum_model(workload: Workload, options: dict[str, Any]) -> Any:
+    from glum import GeneralizedLinearRegressor, TweedieDistribution, TweedieLink
+
+    power, link = objective.POWERS.get(workload.family), workload.link_name
+    named = {None: "binomial", 0: "normal", 1: "poisson", 2: "gamma"}
+    if workload.alphas:
+        penalty = {"alpha": list(workload.alphas), "alpha_search": True, "l1_ratio": 1}
+    else:
+        penalty = {"alpha": 0, "drop_first": True}
+    return GeneralizedLinearRegressor(
+        family=named.get(power) or TweedieDistribution(power),
+        link=TweedieLink(LINK_POWERS[link]) if link in LINK_POWERS else link,
+        **penalty,
+        **options,
+    )
+
+
+def _glum_inputs(workload: Workload, lake: Path) -> tuple:
+    table = tables.complete(workload, lake)
+    if workload.factors:
+        x = table.select(workload.numbers + workload.factors).to_pandas()
+    else:
+        x = tables.matrix(table, workload.numbers)
+    weights = table["w"].to_numpy() if workload.weights else None
+    offset = np.log(table["exposure"].to_numpy()) if workload.exposure else None
+    return x, table["y"].to_numpy().astype(float), weights, offset
+
+
+def glum_script(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    with clock:
+        subprocess.run([sys.executable, "-c", GLUM_SCRIPT, lake], check=True)
+    return {"peak": 0}
+
+
+def sklearn(
+    workload: Workload, lake: Path, clock: Clock, solver: str, tol: float
+) -> dict[str, Any]:
+    from sklearn.linear_model import LogisticRegression
+
+    classes = workload.family == "multinomial"
+    with clock:
+        table = tables.read(workload, lake)
+        x, scale = tables.matrix(table, workload.numbers), 1.0
+        y = tables.codes(table, "y")[0] if classes else table["y"].to_numpy()
+        if solver != "newton-cholesky":
+            x -= x.mean(axis=0)
+            x /= (scale := x.std(axis=0))
+        if workload.factors:
+            x, _ = tables.with_dummies(x, table, workload)
+        del table
+        strength = 1 / (workload.ridge * len(y)) if workload.ridge else np.inf
+        model = LogisticRegression(C=strength, solver=solver, tol=tol, max_iter=10_000)
+        model.fit(x, y)
+    mu, slopes = model.predict_proba(x), model.coef_.copy()
+    slopes[:, : workload.numeric] /= scale
+    value = objective.deviance(workload, y, mu if classes else mu[:, 1])
+    return {"objective": [value + objective.ridge(workload, len(y), slopes)]}
+
+
+def pyfixest(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    from pyfixest import fepois
+
+    with clock:
+        table = tables.read(workload, lake)
+        codes = {name: tables.codes(table, name)[0] for name in workload.factors}
+        rows = table.drop_columns(workload.factors).to_pandas().assign(**codes)
+        cluster = {"CRV1": workload.factors[0]}
+        model = fepois(workload.formula, rows, cluster, copy_data=False, lean=True)
+    return {"objective": [float(np.squeeze(model.deviance))]}
+
+
+def spark(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    from pyspark.ml.feature import RFormula
+    from pyspark.ml.regression import GeneralizedLinearRegression
+    from pyspark.sql import SparkSession, functions
+
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.memory": f"{psutil.virtual_memory().total // 2**21}m",  # half
+        "spark.local.dir": str(Path.cwd()),
+        "spark.ui.enabled": "false",
+    }
+    session = SparkSession.builder.master("local[*]").config(map=settings).getOrCreate()
+    learner = GeneralizedLinearRegression(family=workload.family)
+    with clock:
+        rows = session.read.parquet(str(lake))
+        formula = RFormula(formula=workload.formula.replace(OFFSET, ""))
+        rows, kept = formula.fit(rows).transform(rows), ["label", "features"]
+        if workload.exposure:
+            kept.append(functions.log("exposure").alias("offset"))
+            learner.setOffsetCol("offset")
+        model = learner.fit(rows.select(*kept).cache())
+    value = model.summary.deviance
+    session.catalog.clearCache()
+    return {"objective": [value]}
+
+
+def dask_glm(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    import dask.array as da
+    from dask_glm import algorithms, families
+    from threadpoolctl import threadpool_limits
+
+    base = families.Poisson if workload.family == "poisson" else families.Logistic
+    with threadpool_limits(1), clock:  # Dask's threads supply the parallelism
+        table = tables.read(workload, lake)
+        x = _dask_design(table, workload)
+        y = da.from_array(table["y"].to_numpy(), x.chunks[:1], name=False)
+        logs = np.log(table["exposure"].to_numpy()) if workload.exposure else 0
+        offset = da.from_array(logs, y.chunks, name=False) if workload.exposure else 0
+
+        class Family:  # dask-glm has no offset of its own
+            gradient = staticmethod(lambda eta, x, y: base.gradient(eta + offset, x, y))
+            hessian = staticmethod(lambda eta, x: base.hessian(eta + offset, x))
+
+        coef = algorithms.newton(x, y, tol=1e-3, family=Family, normalize=False)
+    mu = MEANS[workload.link_name]((x @ coef + offset).compute())
+    return {"objective": [objective.deviance(workload, y.compute(), mu)]}
+
+
+def _dask_design(table: Any, workload: Workload) -> Any:
+    """A dense design. Its dummies would not fit in memory, so blocks expand on use."""
+    import dask.array as da
+
+    factors = [tables.codes(table, name) for name in workload.factors]
+    numbers = tables.matrix(table, workload.numbers)
+    compact = np.column_stack([np.ones(len(table)), numbers, *(c for c, _ in factors)])
+    blocks = da.from_array(compact, (25_000, -1), name=False)
+    if not factors:
+        return blocks
+    first = 1 + workload.numeric
+    starts = np.cumsum([first, *(len(levels) - 1 for _, levels in factors)])
+
+    def expand(block: np.ndarray) -> np.ndarray:
+        x = np.zeros((len(block), starts[-1]))
+        x[:, :first] = block[:, :first]
+        for start, code in zip(starts, block[:, first:].T.astype(int)):
+            x[code > 0, start + code[code > 0] - 1] = 1
+        return x
+
+    chunks = blocks.chunks[0], (int(starts[-1]),)
+    return blocks.map_blocks(expand, chunks=chunks, meta=np.empty((0, 0)))

@@ -1,0 +1,66 @@
+"""Time, peak memory and counts of work for each case.
+
+FASTGLM_BENCH_SIZE is a share of the full rows, or `smoke`: few rows, one run, and
+beyond the ten workloads only one case for each kind of job. FASTGLM_BENCH_LAKES is
+where the lakes are kept.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from benchmarks.cases import TABLES, Case
+from benchmarks.contender import ROOT, measure, median
+
+SIZE = os.environ.get("FASTGLM_BENCH_SIZE", "1")
+LAKES = Path(os.environ.get("FASTGLM_BENCH_LAKES", ROOT / "lakes"))
+SCALE, REPEATS = (0.005, 1) if SIZE == "smoke" else (float(SIZE), 3)
+LIMIT = 900
+
+
+def _cases() -> dict[str, Case]:
+    """Leave out the cases that differ from an earlier one only in their peer."""
+    kinds: dict[object, Case] = {}
+    for table, cases in TABLES.items():
+        for case in cases:
+            job, brief = case.fastglm, SIZE == "smoke" and table != "workloads"
+            kind = (job.runner, job.workers, "memory" in job.options)
+            kinds.setdefault(kind if brief else repr(job), case)
+    return {case.name: case for case in kinds.values()}
+
+
+CASES = _cases()
+
+
+def _tracker(fact: str, unit: str):
+    def track(self, name):
+        # asv runs each benchmark in a process of its own; they share one measurement.
+        saved = Path(f"{name}.json")
+        if not saved.exists():
+            job = CASES[name].fastglm.resized(SCALE, seed=0)
+            runs = [measure(job, LAKES, LIMIT) for _ in range(REPEATS)]
+            saved.write_text(json.dumps(median(runs)))
+        result = json.loads(saved.read_text())
+        if "error" in result:
+            raise RuntimeError(f"{name}: {result['error']}")
+        return result.get(fact) or float("nan")  # asv shows NaN as "n/a"
+
+    track.__name__, track.unit = f"track_{fact}", unit
+    return track
+
+
+class Cases:
+    params = (list(CASES),)
+    param_names = ("case",)
+    timeout = 4 * LIMIT
+    version = f"size {SIZE}"  # results at different sizes are never compared
+
+    def setup_cache(self):
+        """Have asv make the working folder that one commit's benchmarks share."""
+
+    track_seconds = _tracker("seconds", "seconds")
+    track_peak = _tracker("peak", "bytes")
+    track_passes = _tracker("passes", "passes")
+    track_hessian_passes = _tracker("hessian_passes", "passes")
+    track_reads = _tracker("reads", "reads")
+    track_tasks = _tracker("tasks", "tasks")
