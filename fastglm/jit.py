@@ -29,3 +29,8 @@ def kernel(function: F) -> F:
 def ordered_kernel(function: F) -> F:
     """Compile a serial loop whose arithmetic must keep its written order."""
     return _compiled(function, fastmath={"contract"})
+
+
+def inlined(function: F) -> F:
+    """Compile a scalar step into its callers' loops, so that they stay vectorised."""
+    return _compiled(function, fastmath={"contract"}, forceinline=True)

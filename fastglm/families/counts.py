@@ -1,0 +1,168 @@
+"""Families of counts."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from fastglm.errors import ArgumentError
+from fastglm.families.base import RowTerms, VarianceFamily, Weights
+from fastglm.families.power import PowerFamily
+from fastglm.kernels.elementary import divergence, gammas, log, log1p, stirling_errors
+
+
+def whole(x: np.ndarray) -> bool:
+    """Whether all values are whole numbers, up to rounding."""
+    return bool((np.abs(x - np.rint(x)) <= 1e-7 * np.maximum(x, 1)).all())
+
+
+def saturated_poisson(y: np.ndarray) -> np.ndarray:
+    """`log P(y)` at the Poisson mean `y`: `y log y - y - log y!`."""
+    top = y.max()
+    if top < y.size / 4 and (y == (count := y.astype(np.intp))).all():
+        return saturated_poisson(np.arange(top + 1))[count]
+    return np.where(y > 0, y * log(y), 0) - y - gammas(y + 1)[0]
+
+
+@dataclass(frozen=True)
+class QuasiPoisson(PowerFamily):
+    """Poisson estimates, with standard errors that allow for overdispersion."""
+
+    name: ClassVar[str] = "quasipoisson"
+    support: ClassVar[str] = "0 or more"
+    exponent: ClassVar[float] = 1
+
+
+@dataclass(frozen=True)
+class Poisson(QuasiPoisson):
+    """Counts, or rates, whose variance is their mean."""
+
+    name: ClassVar[str] = "poisson"
+    estimates_dispersion: ClassVar[bool] = False
+
+    def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
+        """The saturated log-likelihood, which only whole numbers have."""
+        if not whole(y):
+            return np.array([math.nan])
+        saturated = saturated_poisson(y[0])
+        return np.array([(saturated * (weights.prior * weights.frequency)).sum()])
+
+    def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
+        """The saturated one, less half the deviance."""
+        return float(constants[0] - deviance / 2)
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(VarianceFamily):
+    """Counts with the variance `mu + mu ** 2 / theta`.
+
+    Without `theta`, its logarithm is estimated with the coefficients. An infinite one
+    gives the Poisson distribution.
+    """
+
+    theta: float | None = None
+
+    name: ClassVar[str] = "negative_binomial"
+    support: ClassVar[str] = "0 or more"
+
+    def __post_init__(self) -> None:
+        if self.theta is not None and not self.theta > 0:
+            raise ArgumentError(f"theta must be above 0, and not {self.theta}.")
+        super().__post_init__()
+
+    def __str__(self) -> str:
+        return self.name + ("" if self.theta is None else f"({self.theta:.6g})")
+
+    @property
+    def canonical_link(self) -> str | None:
+        """The canonical link depends on theta, and is the logarithm in the limit."""
+        return "log" if self.theta == math.inf else None
+
+    @property
+    def extras(self) -> int:
+        """The logarithm of theta, unless it is given."""
+        return int(self.theta is None)
+
+    @property
+    def can_separate(self) -> bool:
+        """Zeros can, under the log link."""
+        return self.function.ends[0] is not None
+
+    @property
+    def _theta(self) -> float:
+        assert self.theta is not None
+        return self.theta
+
+    def fitted(self, extras: np.ndarray) -> Self:
+        """The family with theta given."""
+        if not self.extras:
+            return self
+        return replace(self, theta=float(np.exp(np.maximum(extras[0], -700))))
+
+    def valid(self, y: np.ndarray) -> np.ndarray:
+        """Counts are not negative."""
+        return y[0] >= 0
+
+    def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """Theta starts at 1."""
+        return np.append(super().start(mean, variance), [0.0] * self.extras)
+
+    def variance(self, mu: np.ndarray) -> np.ndarray:
+        """`mu + mu ** 2 / theta`."""
+        return mu * (1 + mu / self._theta)
+
+    def growth(self, mu: np.ndarray) -> np.ndarray:
+        """`1 / mu + 1 / (mu + theta)`."""
+        return 1 / (mu + 1e-307) + 1 / (mu + self._theta)
+
+    def half_deviance(self, y: np.ndarray, mu: np.ndarray) -> np.ndarray:
+        """Poisson's, less a part that vanishes as theta grows."""
+        if self.theta == math.inf:
+            return divergence(y, mu)
+        spare = (y + self._theta) * log1p((y - mu) / (mu + self._theta)) - (y - mu)
+        return divergence(y, mu) - spare
+
+    def _spread(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How much less likely a count is than under Poisson, when it is its own mean.
+
+        The second result is the change in `stirling_errors` from theta to `y + theta`.
+        """
+        errors = stirling_errors(y + self._theta)
+        errors -= stirling_errors(np.array([self._theta]))
+        return 0.5 * log1p(y / self._theta) - errors[0], errors
+
+    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+        """With theta free, the loss is the negative log-likelihood, up to a constant."""
+        if not self.extras:
+            return super().terms(y, eta, extras)
+        given = self.fitted(extras)
+        inner, theta = given.terms(y, eta, extras[:0]), given._theta
+        mu = self.mean(eta)
+        spread, errors = given._spread(y)
+        z = (y - mu) / (mu + theta)
+        slope = -theta * (log1p(z) - z + errors[1])
+
+        def observed() -> np.ndarray:
+            second = slope - theta * theta * (errors[2] + z * z / (y + theta))
+            cross = inner.slope * mu / (mu + theta)
+            return np.vstack([inner.observed(), cross, second])
+
+        def expected() -> np.ndarray:
+            # Theta's own entry has no closed form; the squared score has its mean.
+            return np.vstack([inner.expected(), np.zeros_like(mu), slope * slope])
+
+        slopes = np.vstack([inner.slope, slope])
+        loss = inner.loss + spread[0]
+        return RowTerms(loss, slopes, observed, expected, inner.pearson)
+
+    def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
+        """The saturated log-likelihood."""
+        saturated = saturated_poisson(y[0])
+        if self.theta != math.inf:
+            saturated = saturated - self._spread(y[0])[0]
+        return np.array([(saturated * (weights.prior * weights.frequency)).sum()])
+
+    def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
+        """The saturated one, less half the deviance."""
+        return float(constants[0] - deviance / 2)

@@ -1,0 +1,1 @@
+"""Serial compiled loops over rows. They know nothing of families, files or Dask."""

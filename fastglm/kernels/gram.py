@@ -1,0 +1,217 @@
+"""`X'WX`, summed block by block for one or more vectors of weights."""
+
+from typing import Self
+
+import numpy as np
+
+from fastglm.jit import kernel, ordered_kernel
+from fastglm.kernels.block import Block
+
+_TILE = 512
+# Spare entries, so that the columns of a tile do not share their cache sets.
+_PADDING = 8
+
+
+class Gram:
+    """Running sums of `X'WX`, one for each vector of weights, which may be negative.
+
+    Without `pairs`, the products of different sparse columns are left out, so that the
+    size grows with the columns and not with their square.
+    """
+
+    def __init__(self, block: Block, vectors: int = 1, pairs: bool = True) -> None:
+        self.leading = leading = 1 + len(block.dense)
+        sparse = block.width - leading
+        self.dense = np.zeros((vectors, leading + 3, leading + 3))
+        # For each sparse column: its products with the leading columns, then itself.
+        self.cross = np.zeros((vectors, sparse, leading + 1))
+        self.pairs = np.zeros((vectors, *[sparse if pairs else 0] * 2))
+
+    def add(self, block: Block, weights: np.ndarray) -> None:
+        """Add a block's rows, with one row of `weights` for each sum."""
+        weights = np.ascontiguousarray(weights)
+        tiles = np.zeros((2, self.leading + 3, _TILE + _PADDING))
+        by_row = np.empty((_TILE, self.leading + 1))
+        slots = block.slots - np.array([0, self.leading, 0])
+        sparse = (block.numbers, block.codes, slots, block.start, weights)
+        # Slots need the tile while it is still in the cache; dense columns alone do not
+        # return to Python between tiles.
+        if len(slots):
+            _mixed(*block[:3], *sparse[1:], tiles, by_row, self.dense, self.cross)
+        else:
+            _dense(*block[:3], block.start, weights, tiles, self.dense)
+        if len(slots) > 1 and self.pairs.size:
+            _pairs(*sparse, self.pairs)
+
+    def __iadd__(self, other: Self) -> Self:
+        self.dense += other.dense
+        self.cross += other.cross
+        self.pairs += other.pairs
+        return self
+
+    def __sizeof__(self) -> int:
+        return self.dense.nbytes + self.cross.nbytes + self.pairs.nbytes
+
+    def border(self, vector: int = 0) -> np.ndarray:
+        """The products of every column with the constant and the dense columns."""
+        lower = np.tril(self.dense[vector, : self.leading, : self.leading])
+        return np.vstack([lower + np.tril(lower, -1).T, self.cross[vector, :, :-1]])
+
+    def diagonal(self, vector: int = 0) -> np.ndarray:
+        """The product of each column with itself."""
+        dense = self.dense[vector].diagonal()[: self.leading]
+        return np.concatenate([dense, self.cross[vector, :, -1]])
+
+    def matrix(self, vector: int = 0) -> np.ndarray:
+        """The whole symmetric matrix."""
+        border, leading = self.border(vector), self.leading
+        if len(border) == leading:
+            return border
+        out = np.empty((len(border), len(border)))
+        out[:, :leading], out[:leading] = border, border.T
+        np.add(self.pairs[vector], self.pairs[vector].T, out=out[leading:, leading:])
+        np.fill_diagonal(out, self.diagonal(vector))
+        return out
+
+
+@ordered_kernel
+def _fill(
+    numbers: np.ndarray,
+    dense: np.ndarray,
+    centre: np.ndarray,
+    at: int,
+    w: np.ndarray,
+    tiles: np.ndarray,
+    fresh: bool,
+) -> None:
+    """Put the centred columns in `tiles[0]`, if `fresh`, and weighted in `tiles[1]`."""
+    for j in range(1 + len(dense)):
+        plain, weighted = tiles[0, j], tiles[1, j]
+        if j == 0:
+            for r in range(len(w)):
+                plain[r] = 1.0
+        elif fresh:
+            x, c = numbers[dense[j - 1], at:], centre[j - 1]
+            for r in range(len(w)):
+                plain[r] = x[r] - c
+        for r in range(len(w)):
+            weighted[r] = plain[r] * w[r]
+
+
+@kernel
+def _multiply(tiles: np.ndarray, size: int, rows: int, out: np.ndarray) -> None:
+    """Add the lower triangle of `tiles[0] @ tiles[1].T`, four by three in registers."""
+    for panel in range(0, size, 48):  # a panel of the right side stays in the L2 cache
+        for i in range(panel, size, 4):
+            a0, a1 = tiles[0, i], tiles[0, i + 1]
+            a2, a3 = tiles[0, i + 2], tiles[0, i + 3]
+            for j in range(panel, min(i + 4, panel + 48, size), 3):
+                b0, b1, b2 = tiles[1, j], tiles[1, j + 1], tiles[1, j + 2]
+                p0 = p1 = p2 = q0 = q1 = q2 = s0 = s1 = s2 = t0 = t1 = t2 = 0.0
+                for r in range(rows):
+                    u, v, w = b0[r], b1[r], b2[r]
+                    p0, p1, p2 = p0 + a0[r] * u, p1 + a0[r] * v, p2 + a0[r] * w
+                    q0, q1, q2 = q0 + a1[r] * u, q1 + a1[r] * v, q2 + a1[r] * w
+                    s0, s1, s2 = s0 + a2[r] * u, s1 + a2[r] * v, s2 + a2[r] * w
+                    t0, t1, t2 = t0 + a3[r] * u, t1 + a3[r] * v, t2 + a3[r] * w
+                sums = (p0, p1, p2, q0, q1, q2, s0, s1, s2, t0, t1, t2)
+                for n in range(12):
+                    out[i + n // 3, j + n % 3] += sums[n]
+
+
+@kernel
+def _dense(
+    numbers: np.ndarray,
+    dense: np.ndarray,
+    centre: np.ndarray,
+    start: int,
+    weights: np.ndarray,
+    tiles: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for first in range(0, weights.shape[1], _TILE):
+        for v in range(len(weights)):
+            w = weights[v, first : first + _TILE]
+            _fill(numbers, dense, centre, start + first, w, tiles, v == 0)
+            _multiply(tiles, 1 + len(dense), len(w), out[v])
+
+
+@kernel
+def _mixed(
+    numbers: np.ndarray,
+    dense: np.ndarray,
+    centre: np.ndarray,
+    codes: np.ndarray,
+    slots: np.ndarray,
+    start: int,
+    weights: np.ndarray,
+    tiles: np.ndarray,
+    by_row: np.ndarray,
+    out: np.ndarray,
+    cross: np.ndarray,
+) -> None:
+    size = 1 + len(dense)
+    for first in range(0, weights.shape[1], _TILE):
+        at = start + first
+        for v in range(len(weights)):
+            w = weights[v, first : first + _TILE]
+            _fill(numbers, dense, centre, at, w, tiles, v == 0)
+            _multiply(tiles, size, len(w), out[v])
+            for j in range(size + 1):
+                weighted = tiles[1, j % size]
+                for r in range(len(w)):
+                    by_row[r, j] = weighted[r]
+            for s in range(len(slots)):
+                code, sums = codes[slots[s, 0], at:], cross[v, slots[s, 1] :]
+                if slots[s, 2] < 0:
+                    for r in range(len(w)):
+                        level = code[r]
+                        for j in range(by_row.shape[1]):
+                            sums[level, j] += by_row[r, j]
+                else:
+                    x = numbers[slots[s, 2], at:]
+                    for r in range(len(w)):
+                        level, value = code[r], x[r]
+                        for j in range(size):
+                            sums[level, j] += value * by_row[r, j]
+                        sums[level, size] += value * value * w[r]
+
+
+@kernel
+def _pairs(
+    numbers: np.ndarray,
+    codes: np.ndarray,
+    slots: np.ndarray,
+    start: int,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add each product of two slots once, on either side of the diagonal."""
+    for v in range(len(weights)):
+        w, sums = weights[v], out[v]
+        for a in range(1, len(slots)):
+            left, row, b = codes[slots[a, 0], start:], np.uint64(slots[a, 1]), 0
+            while b < a:
+                c0, at0 = codes[slots[b, 0], start:], np.uint64(slots[b, 1])
+                if slots[a, 2] >= 0:
+                    x = numbers[slots[a, 2], start:]
+                    z = numbers[slots[b, 2], start:] if slots[b, 2] >= 0 else x
+                    both = slots[b, 2] >= 0
+                    for r in range(len(w)):
+                        value = w[r] * x[r] * (z[r] if both else 1.0)
+                        sums[row + left[r], at0 + c0[r]] += value
+                    b += 1
+                elif b + 2 < a:
+                    c1, at1 = codes[slots[b + 1, 0], start:], np.uint64(slots[b + 1, 1])
+                    c2, at2 = codes[slots[b + 2, 0], start:], np.uint64(slots[b + 2, 1])
+                    for r in range(len(w)):
+                        value, i = w[r], row + left[r]
+                        j0, j1, j2 = at0 + c0[r], at1 + c1[r], at2 + c2[r]
+                        sums[i, j0] += value
+                        sums[i, j1] += value
+                        sums[i, j2] += value
+                    b += 3
+                else:
+                    for r in range(len(w)):
+                        sums[row + left[r], at0 + c0[r]] += w[r]
+                    b += 1
