@@ -243,7 +243,6 @@ def _variants() -> list[Case]:
         ("gaussian-log", amounts, {"family": "gaussian", "link": "log"}),
         ("gamma-identity", mild, {"link": "identity"}),
         ("gamma-inverse", mild, {"link": "inverse"}),
-        ("poisson-sqrt", mild, {"family": "poisson", "link": "sqrt"}),
     ]
     cases = []
     for name, usual, change in changes:
@@ -271,6 +270,7 @@ def _neighbours(dense: Workload, mild: Workload) -> list[Case]:
     for name, usual, change in [
         ("probit", dense, {"link": "probit"}),
         ("cauchit", dense, {"link": "cauchit"}),
+        ("poisson-sqrt", mild, {"family": "poisson", "link": "sqrt"}),
         ("beta", replace(dense, signal=0.3), {"family": "beta"}),
         (
             "inverse-squared",

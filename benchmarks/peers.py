@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from data_gen import Workload
 from data_gen.responses import MEANS
 
 OFFSET = " + offset(log(exposure))"
-LINK_POWERS = {"inverse": 2, "sqrt": 0.5}  # of glum's Tweedie link, mu ** (1 - power)
 GLUM_SCRIPT = """
 import sys, glum, pandas
 rows = pandas.read_parquet(sys.argv[1])
@@ -32,11 +32,9 @@ print(model.fit(rows.drop(columns="y"), rows["y"]).coef_)
 
 def decode(workload: Workload, lake: Path, clock: Clock) -> None:
     """The floor: read each used column once, a file on each core, and keep nothing."""
-    from concurrent.futures import ThreadPoolExecutor
 
     def rows(path: Path) -> int:
-        text = workload.factors + ["y"] * (workload.family == "multinomial")
-        file = pq.ParquetFile(path, read_dictionary=text)
+        file = pq.ParquetFile(path, read_dictionary=tables.text_columns(workload))
         return len(file.read(workload.columns, use_threads=False))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool, clock:
@@ -62,7 +60,7 @@ def duckdb(workload: Workload, lake: Path, clock: Clock) -> None:
 
     query = 'SELECT "group", sum(y), count(y) FROM read_parquet(?) GROUP BY 1'
     with duckdb.connect() as connection, clock:
-        connection.execute(query, [f"{lake}/*.parquet"]).fetch_arrow_table()
+        connection.execute(query, [f"{lake}/*.parquet"]).to_arrow_table()
 
 
 def glum(
@@ -103,7 +101,7 @@ def _glum_model(workload: Workload, options: dict[str, Any]) -> Any:
         penalty = {"alpha": 0, "drop_first": True}
     return GeneralizedLinearRegressor(
         family=named.get(power) or TweedieDistribution(power),
-        link=TweedieLink(LINK_POWERS[link]) if link in LINK_POWERS else link,
+        link=TweedieLink(2) if link == "inverse" else link,  # mu ** (1 - 2)
         **penalty,
         **options,
     )

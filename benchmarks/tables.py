@@ -12,10 +12,14 @@ from scipy import sparse
 from data_gen import Workload
 
 
+def text_columns(workload: Workload) -> list[str]:
+    return workload.factors + ["y"] * (workload.family == "multinomial")
+
+
 def read(workload: Workload, lake: Path, columns: list[str] | None = None) -> pa.Table:
     """Decode the used columns on all cores, with text as dictionaries."""
     columns = columns or workload.columns
-    text = workload.factors + ["y"] * (workload.family == "multinomial")
+    text = text_columns(workload)
     if workload.csv:
         types = dict.fromkeys(text, pa.dictionary(pa.int32(), pa.string()))
         options = pyarrow.csv.ConvertOptions(
