@@ -8,6 +8,9 @@ from fastglm.errors import (
     FormulaError,
     TransientError,
 )
+from fastglm.version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "ConvergenceError",

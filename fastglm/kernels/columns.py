@@ -59,12 +59,13 @@ def favour_rare(
 def piecewise(
     x: np.ndarray,
     starts: np.ndarray,
+    scale: float,
     table: np.ndarray,
     shifts: np.ndarray,
     interval: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Evaluate polynomials in `x - starts[i]`, where `i` is the interval of `x`.
+    """Evaluate polynomials in `(x - starts[i]) * scale`, on the interval `i` of `x`.
 
     `table[i, j]` holds the coefficients, highest power first, of the one that goes to
     `out[shifts[i] + j]`. The intervals are left in `interval`, which starts as zeros.
@@ -74,7 +75,7 @@ def piecewise(
             interval[r] += x[r] >= knot
     for r in range(len(x)):
         i = interval[r]
-        t = x[r] - starts[i]
+        t = (x[r] - starts[i]) * scale
         for j in range(table.shape[1]):
             if table.shape[2] == 4:
                 value = (table[i, j, 0] * t + table[i, j, 1]) * t + table[i, j, 2]

@@ -1,0 +1,136 @@
+"""Splines, polynomials and scalings, all as piecewise polynomials."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastglm.design.formula import Variable
+from fastglm.errors import FormulaError
+from fastglm.kernels.columns import piecewise
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """Columns that are polynomials in `t = (x - starts[i]) / unit` on interval `i`.
+
+    Interval `i` begins at `starts[i]`; the first and the last go on without end.
+    `table[i, j]` holds the coefficients, highest power first, of column `first[i] + j`,
+    and the other columns are zero there.
+    """
+
+    starts: np.ndarray
+    table: np.ndarray
+    first: np.ndarray
+    unit: float = 1.0
+
+    @property
+    def size(self) -> int:
+        """The number of columns."""
+        return int(self.first[-1]) + self.table.shape[1]
+
+    @property
+    def local(self) -> bool:
+        """Whether each row has zeros in some columns."""
+        return bool(self.first[-1])
+
+    def _evaluate(
+        self, x: np.ndarray, shifts: np.ndarray, out: np.ndarray
+    ) -> np.ndarray:
+        interval = np.zeros(len(x), np.uint32)
+        piecewise(x, self.starts, 1 / self.unit, self.table, shifts, interval, out)
+        return interval
+
+    def columns(self, x: np.ndarray) -> np.ndarray:
+        """Every column, as a row of the result."""
+        out = np.zeros((self.size, len(x)))
+        self._evaluate(x, self.first, out)
+        return out
+
+    def nonzeros(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's consecutive values that are not zero, and the column of the first."""
+        out = np.empty((self.table.shape[1], len(x)))
+        return out, self.first[self._evaluate(x, 0 * self.first, out)]
+
+
+def quantile_levels(variable: Variable) -> np.ndarray:
+    """The probabilities of the quantiles that a transform needs, both ends included."""
+    size = variable.size or 1
+    count = {"qcut": size + 1, "cr": size, "bs": size - 1}.get(
+        variable.transform or "", 2
+    )
+    return np.linspace(0, 1, 2 if variable.breaks is not None else max(count, 2))
+
+
+def affine(origin: float, unit: float) -> Curve:
+    """`(x - origin) / unit`."""
+    return Curve(
+        np.array([origin]), np.array([[[1.0, 0.0]]]), np.zeros(1, np.intp), unit
+    )
+
+
+def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
+    """The cubic B-splines, whose end pieces continue outside the range, as in R."""
+    from scipy.interpolate import BSpline
+
+    low, high = quantiles[0], quantiles[-1]
+    given = np.array(variable.breaks or [])
+    if ((given <= low) | (given >= high)).any():
+        raise FormulaError(
+            f"The knots of {variable.name} must lie inside the range of the rows fitted, "
+            f"which is {low:g} to {high:g}."
+        )
+    edges = np.unique(np.r_[quantiles, given])
+    knots = (np.r_[[low] * 3, edges, [high] * 3] - low) / (high - low)
+    splines = BSpline(knots, np.eye(len(knots) - 4), 3)
+    first = np.arange(len(edges) - 1)
+    taylor = [
+        splines(knots[3:-4], nu) / f for nu, f in ((3, 6), (2, 2), (1, 1), (0, 1))
+    ]
+    table = np.stack(taylor, axis=-1)[first[:, None], first[:, None] + np.arange(4)]
+    return Curve(edges[:-1], np.ascontiguousarray(table), first, high - low)
+
+
+def natural_spline(quantiles: np.ndarray) -> Curve:
+    """For each knot, the natural cubic spline that is 1 there and 0 at the others."""
+    from scipy.interpolate import CubicSpline
+
+    edges = np.unique(quantiles)
+    unit = edges[-1] - edges[0]
+    spline = CubicSpline(
+        (edges - edges[0]) / unit, np.eye(len(edges)), bc_type="natural"
+    )
+    lines = np.zeros((2, len(edges), 4))  # straight beyond the outer knots
+    lines[:, :, 2], lines[:, :, 3] = spline([0, 1], 1), spline([0, 1])
+    table = np.concatenate([lines[:1], spline.c.transpose(1, 2, 0), lines[1:]])
+    starts = np.r_[edges[0], edges]
+    return Curve(
+        starts, np.ascontiguousarray(table), np.zeros(len(starts), np.intp), unit
+    )
+
+
+def orthonormal(curve: Curve, gram: np.ndarray) -> Curve:
+    """The polynomials of rising degree that are orthonormal, given those of `curve`."""
+    table = np.linalg.solve(np.linalg.cholesky(gram), curve.table[0])
+    return Curve(
+        curve.starts, np.ascontiguousarray(table[None]), curve.first, curve.unit
+    )
+
+
+def rough_polynomials(x: np.ndarray, weight: np.ndarray, degree: int) -> Curve:
+    """Polynomials of degree 0 and up, orthogonal on a sample, by Stieltjes' recurrence."""
+    origin = float(np.average(x, weights=weight))
+    unit = float(np.abs(x - origin).max()) or 1.0
+    t, weight = (x - origin) / unit, weight / weight.sum()
+    table = np.zeros((degree + 2, degree + 1))  # the last row stands for degree -1
+    table[0, -1], now, before, norm = 1.0, np.ones_like(t), np.zeros_like(t), 0.0
+    for n in range(degree):
+        shift = weight @ (t * now * now)
+        after = (t - shift) * now - norm * before
+        table[n + 1] = np.roll(table[n], -1) - shift * table[n] - norm * table[n - 1]
+        norm = float(np.sqrt(weight @ (after * after)))
+        norm = norm if norm > 1e-12 else 1.0  # the sample has no more distinct values
+        table[n + 1] /= norm
+        now, before = after / norm, now
+    return Curve(
+        np.array([origin]), table[None, :-1].copy(), np.zeros(1, np.intp), unit
+    )

@@ -1,0 +1,210 @@
+"""Factors: labels to codes, and the levels that a fit learns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastglm.design.formula import Variable
+from fastglm.errors import DataError, FormulaError, suggestion
+from fastglm.expressions.arrays import present, valid, values, wrap
+
+MISSING, OTHER = "(missing)", "(other)"
+# Between the parts of a label of `a^b`: a control character that labels do not hold.
+JOINT = "\x1f"
+
+# Each row's code, the labels that they index, and the rows that have none, if any.
+Encoded = tuple[np.ndarray, pa.Array, np.ndarray | None]
+
+
+def encode(array: pa.Array, missing_level: bool = False) -> Encoded:
+    """Codes for any column. With `missing_level`, null is a label like the others."""
+    if pa.types.is_null(array.type):
+        array = array.cast(pa.string())
+    if not pa.types.is_dictionary(array.type):
+        array = array.dictionary_encode()
+    labels, codes = _plain(array.dictionary), values(array.indices)
+    if not array.null_count and present(labels).all():
+        return codes, labels, None
+    known = present(array)
+    if missing_level:
+        codes = np.where(known, codes.astype(np.int64), len(labels))
+        return codes, pa.concat_arrays([labels, pa.nulls(1, labels.type)]), None
+    return np.where(known, codes, 0), labels, ~known
+
+
+def _plain(labels: pa.Array) -> pa.Array:
+    """Labels in the widest type of their kind, so that batches agree."""
+    kind = labels.type
+    if pa.types.is_floating(kind):
+        return wrap(values(labels).astype(float) + 0.0, valid(labels))  # -0 is 0
+    if pa.types.is_integer(kind):
+        return labels if kind == pa.uint64() else labels.cast(pa.int64())
+    return labels if pa.types.is_boolean(kind) else labels.cast(pa.string())
+
+
+def encode_together(arrays: Sequence[pa.Array]) -> Encoded:
+    """Codes for the observed combinations of several columns."""
+    codes, labels, absent = encode(arrays[0])
+    for array in arrays[1:]:
+        more, names, lacking = encode(array)
+        if absent is not None or lacking is not None:
+            absent = np.any([m for m in (absent, lacking) if m is not None], axis=0)
+            if absent.all():
+                break
+        pairs = wrap(codes.astype(np.int64) * len(names) + more).dictionary_encode()
+        left, right = np.divmod(values(pairs.dictionary), len(names))
+        parts = (labels.take(wrap(left)), names.take(wrap(right)))
+        labels = pc.binary_join_element_wise(
+            *(p.cast(pa.string()) for p in parts), JOINT
+        )
+        codes = values(pairs.indices)
+    return codes, labels, absent
+
+
+def positions(labels: pa.Array, among: pa.Array) -> np.ndarray:
+    """Where each label stands in `among`, or -1. Numbers match by value."""
+    if labels.type != among.type:
+        places = {label: at for at, label in enumerate(among.to_pylist())}
+        return np.array([places.get(label, -1) for label in labels.to_pylist()], int)
+    found = pc.index_in(labels, among, skip_nulls=False)
+    return np.where(valid(found), values(found), -1)
+
+
+class Tally(NamedTuple):
+    """A factor's labels, with the rows and then the exposure of each in `sums`."""
+
+    labels: pa.Array
+    sums: np.ndarray
+
+
+def merge(tallies: Sequence[Tally]) -> tuple[Tally, list[np.ndarray]]:
+    """The tally of the labels that have rows, and each part's codes within it."""
+    used = [tally.sums[0] > 0 for tally in tallies]
+    parts = [t.labels.filter(wrap(u)) for t, u in zip(tallies, used) if u.any()]
+    kinds = {part.type for part in parts}
+    if len(kinds) > 1:  # uint64 in some files, and narrower types in others
+        parts = [part.cast(pa.uint64()) for part in parts]
+    joined = pa.concat_arrays(parts or [tallies[0].labels[:0]])
+    joined = joined.dictionary_encode(null_encoding="encode")
+    codes, size = values(joined.indices), len(joined.dictionary)
+    sums = np.concatenate([t.sums[:, u] for t, u in zip(tallies, used)], axis=1)
+    tables = [np.zeros(len(u), np.uint32) for u in used]
+    ends = np.cumsum([np.count_nonzero(u) for u in used])
+    for table, u, run in zip(tables, used, np.split(codes, ends[:-1])):
+        table[u] = run
+    total = np.array([np.bincount(codes, row, size) for row in sums])
+    return Tally(joined.dictionary, total), tables
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A factor's levels, in order: its `labels`, and then `(other)` if it is `pooled`.
+
+    The labels of a binned variable count its intervals between `breaks`.
+    """
+
+    variable: Variable
+    labels: pa.Array
+    pooled: bool
+    reference: int
+    rows: np.ndarray
+    exposure: np.ndarray
+    breaks: tuple[float, ...] | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of levels."""
+        return len(self.labels) + self.pooled
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each level as column names spell it."""
+        labels = self.labels.to_pylist()
+        if self.breaks is not None:
+            intervals = _intervals(self.variable, self.breaks)
+            return [intervals[at] for at in labels]
+        return [_spelled(label) for label in labels] + [OTHER] * self.pooled
+
+    def codes(self, labels: pa.Array) -> np.ndarray:
+        """The level of each label, or -1 for one that the fit did not see."""
+        found = positions(labels, self.labels)
+        return np.where(found < 0, self.size - 1, found) if self.pooled else found
+
+
+def _spelled(label: object) -> str:
+    if isinstance(label, float) and label.is_integer() and abs(label) < 1e15:
+        return str(
+            int(label)
+        )  # so that a null, or another file's type, renames nothing
+    return MISSING if label is None else str(label).replace(JOINT, "^")
+
+
+def _intervals(variable: Variable, breaks: tuple[float, ...]) -> list[str]:
+    digits = 15 if variable.transform == "cut" else 4
+    while len({f"{edge:.{digits}g}" for edge in breaks}) < len(set(breaks)):
+        digits += 1
+    edges = [_spelled(float(f"{edge:.{digits}g}")) for edge in breaks]
+    pattern = "({}, {}]" if variable.right else "[{}, {})"
+    names = [pattern.format(*pair) for pair in pairwise(edges)]
+    if variable.transform == "qcut":
+        names[0] = "[" + names[0][1:]
+    return names
+
+
+def learn_factor(
+    variable: Variable,
+    tally: Tally,
+    largest: bool = False,
+    breaks: tuple[float, ...] | None = None,
+) -> Factor:
+    """Order the labels, pool the rare ones and choose the reference."""
+    order = _order(variable, tally.labels)
+    rare = tally.sums[0, order] < (variable.min_count or 0)
+    sums = tally.sums[:, order[~rare]]
+    if pooled := bool(rare.any()):
+        sums = np.c_[sums, tally.sums[:, order[rare]].sum(axis=1)]
+    labels = tally.labels.take(wrap(order[~rare]))
+    # Ties go to the first level, also when the order of summing has blurred them.
+    most = int(np.argmax(sums[1] >= sums[1].max() * (1 - 1e-12)))
+    factor = Factor(variable, labels, pooled, most * largest, sums[0], sums[1], breaks)
+    if (
+        pooled
+        and OTHER in factor.names[:-1]
+        or (labels.null_count and factor.names.count(MISSING) > 1)
+    ):
+        raise DataError(
+            f"{variable.name} already has a level named {OTHER} or {MISSING}, which its "
+            "options would repeat. Rename that level."
+        )
+    if variable.ref is None:
+        return factor
+    wanted = _spelled(variable.ref)
+    if wanted not in factor.names:
+        raise FormulaError(
+            f"{variable.name} has no level {variable.ref!r} in the rows fitted."
+            f"{suggestion(wanted, factor.names)} Its levels start with "
+            f"{', '.join(map(repr, factor.names[:5]))}."
+        )
+    reference = factor.names.index(wanted)
+    return Factor(variable, labels, pooled, reference, sums[0], sums[1], breaks)
+
+
+def _order(variable: Variable, labels: pa.Array) -> np.ndarray:
+    if variable.levels is None:
+        return values(pc.sort_indices(labels)).astype(np.intp)
+    rank = {MISSING: len(variable.levels)}
+    rank |= {_spelled(level): at for at, level in enumerate(variable.levels)}
+    names = [_spelled(label) for label in labels.to_pylist()]
+    for name in names:
+        if name not in rank:
+            raise DataError(
+                f"{variable.name} has the level {name!r}, which levels= does not list. "
+                "Add it, or filter out its rows."
+            )
+    return np.argsort([rank[name] for name in names])

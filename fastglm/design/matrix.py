@@ -1,0 +1,321 @@
+"""The frozen design: which columns a formula has, and how rows become a block."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.design.coding import Piece, codings
+from fastglm.design.curves import Curve
+from fastglm.design.formula import Formula, Term, Variable
+from fastglm.design.levels import Factor
+from fastglm.design.recipe import ABSORBED, Recipe
+from fastglm.design.rows import Rows, code_type
+from fastglm.errors import FormulaError
+from fastglm.kernels.block import Block
+from fastglm.kernels.columns import recode
+
+INTERCEPT = "Intercept"
+# From this many columns on, a spline is cheaper as its four values than as all of them.
+SPARSE_SPLINE = 13
+
+
+class Product(NamedTuple):
+    """One product of variables, and its columns `start:start + size` in a block.
+
+    It has a column for every level, also those that the formula drops. `numbers` and
+    `factors` are places in `Rows`. The first curve or factor varies slowest, and the
+    curves slower than the factors.
+    """
+
+    term: int
+    piece: Piece
+    numbers: tuple[int, ...]
+    curves: tuple[tuple[int, Curve], ...]
+    factors: tuple[int, ...]
+    cells: int
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        """The number of columns."""
+        return self.cells * math.prod(curve.size for _, curve in self.curves)
+
+    @property
+    def local(self) -> bool:
+        """Whether it is a spline that is kept as its values that are not zero."""
+        if len(self.curves) != 1 or not self.curves[0][1].local:
+            return False
+        return bool(self.factors) or self.size >= SPARSE_SPLINE
+
+    @property
+    def dense(self) -> bool:
+        """Whether its columns are among the dense ones."""
+        return not self.factors and not self.local
+
+    @property
+    def indicator(self) -> bool:
+        """Whether its columns only mark the cells of factors."""
+        return not self.numbers and not self.curves
+
+    @property
+    def span(self) -> slice:
+        """Its columns in a block."""
+        return slice(self.start, self.start + self.size)
+
+
+class Columns(NamedTuple):
+    """The named columns in order, each with its place in a block and its term.
+
+    The intercept's term is -1.
+    """
+
+    names: list[str]
+    places: np.ndarray
+    terms: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A formula with all that was learned from the rows fitted.
+
+    `factors` follows `recipe.factors`. With `every_level`, as in a penalised fit, no term
+    drops a reference.
+    """
+
+    recipe: Recipe
+    factors: tuple[Factor, ...]
+    curves: Mapping[str, Curve]
+    every_level: bool = False
+
+    @property
+    def formula(self) -> Formula:
+        """The parsed formula."""
+        return self.recipe.inputs.formula
+
+    @property
+    def constant(self) -> bool:
+        """Whether the constant has a coefficient, named or among the absorbed effects."""
+        return self.formula.intercept or bool(self.formula.absorbed)
+
+    # Layout
+
+    def _pieces(self) -> list[list[Piece]]:
+        terms = self.formula.terms
+        if self.every_level:
+            return [[tuple((v, False) for v in term.variables)] for term in terms]
+        spanning = frozenset(
+            v.name
+            for v in self.recipe.inputs.predictors
+            if v.transform == "cr"
+            or (v.name in self.recipe.factor_rows and v.transform != "i")
+        )
+        pieces = codings(terms, self.constant, spanning)
+        for term, own in zip(terms, pieces):
+            _check_references(term, own)
+        return pieces
+
+    def _product(self, term: int, piece: Piece) -> Product:
+        numbers, curves, factors = [], [], []
+        for variable, _ in piece:
+            name, recipe = variable.name, self.recipe
+            if name in recipe.factor_rows:
+                factors.append(recipe.factor_rows[name])
+            if name in self.curves:
+                curves.append((recipe.number_rows[name], self.curves[name]))
+            elif name not in recipe.factor_rows or variable.times is not None:
+                numbers.append(recipe.number_rows[name])
+        cells = math.prod(self.factors[at].size for at in factors)
+        return Product(
+            term, piece, tuple(numbers), tuple(curves), tuple(factors), cells
+        )
+
+    @cached_property
+    def products(self) -> list[Product]:
+        """The terms' products in order, then the absorbed effects, as term -2."""
+        found = [
+            self._product(term, piece)
+            for term, pieces in enumerate(self._pieces())
+            for piece in pieces
+        ]
+        found += [
+            Product(-2, (), (), (), (at,), factor.size)
+            for at, factor in enumerate(self.factors)
+            if factor.variable.transform == ABSORBED
+        ]
+        start = 1
+        for at in sorted(range(len(found)), key=lambda at: not found[at].dense):
+            found[at] = found[at]._replace(start=start)
+            start += found[at].size
+        return found
+
+    @property
+    def absorbed(self) -> list[Product]:
+        """The products of the absorbed effects."""
+        return [product for product in self.products if product.term == -2]
+
+    @cached_property
+    def width(self) -> int:
+        """The number of columns of a block."""
+        return 1 + sum(product.size for product in self.products)
+
+    @cached_property
+    def leading(self) -> int:
+        """The number of its columns that are the constant or dense."""
+        return 1 + sum(product.size for product in self.products if product.dense)
+
+    # Names
+
+    @cached_property
+    def columns(self) -> Columns:
+        """The columns that have coefficients of their own."""
+        named = self.formula.intercept and not self.formula.absorbed
+        found = [(INTERCEPT, 0, -1)] * named
+        for product in self.products:
+            if product.piece:
+                found += [(*column, product.term) for column in self._named(product)]
+        names, places, terms = zip(*found) if found else ((), (), ())
+        return Columns(list(names), np.array(places, int), np.array(terms, int))
+
+    def _named(self, product: Product) -> Iterator[tuple[str, int]]:
+        choices, within, across = [], product.cells, product.size
+        for variable, drops in product.piece:
+            if variable.name in self.recipe.factor_rows:
+                factor = self.factors[self.recipe.factor_rows[variable.name]]
+                within //= factor.size
+                options = [(n, at * within) for n, at in _levels(factor, drops)]
+            elif variable.name in self.curves:
+                size = self.curves[variable.name].size
+                across //= size
+                options = [(n, at * across) for n, at in _parts(variable, size, drops)]
+            else:
+                options = [(variable.name, 0)]
+            choices.append(options)
+        for choice in itertools.product(*choices[::-1]):  # the first varies fastest
+            name = ":".join(name for name, _ in choice[::-1])
+            yield name, product.start + sum(step for _, step in choice)
+
+    # Rows
+
+    def settle(self, rows: Rows) -> Rows:
+        """The rows with each code as a level of the design. Unseen labels become 0."""
+        if not len(rows.codes):
+            return rows
+        factors = self.factors[: len(rows.codes)]
+        codes = np.empty(rows.codes.shape, code_type(max(f.size for f in factors)))
+        for factor, labels, local, out in zip(factors, rows.labels, rows.codes, codes):
+            recode(local, np.maximum(factor.codes(labels), 0).astype(np.uint32), out)
+        classes = (factors[-1].labels,) if self.recipe.labelled else ()
+        return replace(rows, codes=codes, labels=classes)
+
+    @cached_property
+    def _direct(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """A block's `dense` and `slots`, if it can use the matrices of `Rows` as they are."""
+        products = self.products
+        if any(p.curves or len(p.numbers) > 1 or len(p.factors) > 1 for p in products):
+            return None
+        dense = [p.numbers[0] for p in products if p.dense]
+        slots = [
+            (p.factors[0], p.start, *(p.numbers or [-1])) for p in products if p.factors
+        ]
+        return np.array(dense, np.intp), _ordered(slots)
+
+    def block(self, rows: Rows, known: Mapping[int, np.ndarray] | None = None) -> Block:
+        """Settled rows as a block. A factor has no effect where `known` says it is not."""
+        if self._direct is not None and not known:
+            dense, slots = self._direct
+            numbers, codes, start = rows.numbers, rows.codes, rows.start
+        else:
+            numbers, dense, codes, slots = self._expand(rows, known or {})
+            start = 0
+        centre, stop = np.zeros(len(dense)), start + len(rows)
+        return Block(numbers, dense, centre, codes, slots, start, stop, self.width)
+
+    def _expand(
+        self, rows: Rows, known: Mapping[int, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Evaluate the interactions and curves into new matrices."""
+        plain, kind = rows.numbers[:, rows.window], code_type(self.width)
+        numbers: list[np.ndarray] = []
+        codes: list[np.ndarray] = []
+        dense, slots = [], []
+        for product in self.products:
+            values: list[np.ndarray | None] = [None]
+            scales = [plain[at] for at in product.numbers]
+            for scale in scales + [known[at] for at in product.factors if at in known]:
+                values = [_times(values[0], scale)]
+            cell = None
+            for at in product.factors:
+                level = rows.codes[at, rows.window].astype(kind, copy=False)
+                cell = (
+                    level
+                    if cell is None
+                    else cell * kind(self.factors[at].size) + level
+                )
+            for at, curve in product.curves:
+                if product.local:
+                    parts, first = curve.nonzeros(plain[at])
+                    cell = first * product.cells + (0 if cell is None else cell)
+                else:
+                    parts = curve.columns(plain[at])
+                values = [_times(value, part) for value in values for part in parts]
+            codes += [] if cell is None else [cell]
+            for n, value in enumerate(values):
+                row = -1 if value is None else len(numbers)
+                numbers += [] if value is None else [value]
+                if cell is None:
+                    dense.append(row)
+                else:
+                    slots.append(
+                        (len(codes) - 1, product.start + n * product.cells, row)
+                    )
+        return (
+            np.array(numbers, float).reshape(-1, len(rows)),
+            np.array(dense, np.intp),
+            np.array(codes, kind).reshape(-1, len(rows)),
+            _ordered(slots),
+        )
+
+
+def _times(value: np.ndarray | None, other: np.ndarray) -> np.ndarray:
+    return other if value is None else value * other
+
+
+def _ordered(slots: list) -> np.ndarray:
+    """Slots as a block takes them: those of ones first."""
+    return np.array(sorted(slots, key=lambda slot: slot[2] >= 0), np.intp).reshape(
+        -1, 3
+    )
+
+
+def _levels(factor: Factor, drops: bool) -> Iterator[tuple[str, int]]:
+    variable = factor.variable
+    skips = drops or (variable.transform == "i" and variable.ref is not None)
+    for at, level in enumerate(factor.names):
+        if not (skips and at == factor.reference):
+            yield f"{variable.name}[{'T.' * drops}{level}]", at
+
+
+def _parts(variable: Variable, size: int, drops: bool) -> list[tuple[str, int]]:
+    """The named columns of a curve. The first of `bs` and `poly` is the intercept's."""
+    if variable.transform in ("scale", "center"):
+        return [(variable.name, 0)]
+    natural = variable.transform == "cr"
+    kept = range(drops or not natural, size)
+    return [(f"{variable.name}[{at + natural}]", at) for at in kept]
+
+
+def _check_references(term: Term, pieces: list[Piece]) -> None:
+    dropping = {variable for piece in pieces for variable, drops in piece if drops}
+    for variable in term.variables:
+        if variable.ref is not None and variable.transform != "i":
+            if variable not in dropping:
+                raise FormulaError(
+                    f"The term {term.name} keeps every level, so its ref= would do "
+                    "nothing. Remove ref=, add the intercept or the other main effect, "
+                    f"or write i(factor, x, ref={variable.ref!r}) to leave that level out."
+                )

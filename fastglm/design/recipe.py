@@ -1,0 +1,269 @@
+"""What to evaluate on each row, and where each value goes in `Rows`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.design.formula import Formula, Key, Variable
+from fastglm.design.rows import Rows
+from fastglm.errors import FormulaError
+from fastglm.expressions import Call, Column, Expr, Kind, columns, result_kind, unparse
+from fastglm.families import Family
+from fastglm.families.base import Weights
+from fastglm.kernels.elementary import exp
+
+BINNED = ("cut", "qcut")
+CURVES = ("bs", "cr", "poly", "scale", "center")
+ABSORBED = "absorbed"
+
+
+class Outcome(NamedTuple):
+    """All that a loss needs beside the design; `weight` is None where it would be 1."""
+
+    y: np.ndarray
+    offset: np.ndarray | None
+    weight: np.ndarray | None
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The expressions that a job reads. Without a `family`, the response is not read.
+
+    `fold_by` is the key that assigns folds; one with no parts is the row itself.
+    """
+
+    formula: Formula
+    family: Family | None = None
+    weights: Variable | None = None
+    frequencies: Variable | None = None
+    clusters: tuple[Key, ...] = ()
+    fold_by: Key | None = None
+    with_offset: bool = True
+
+    @cached_property
+    def predictors(self) -> tuple[Variable, ...]:
+        """The distinct variables of the terms."""
+        terms = self.formula.terms
+        return tuple({v.name: v for term in terms for v in term.variables}.values())
+
+    @property
+    def offsets(self) -> tuple[Variable, ...]:
+        """The offsets that are read."""
+        return self.formula.offsets if self.with_offset else ()
+
+    @property
+    def response(self) -> tuple[Variable, ...]:
+        """The response's columns that are read."""
+        return self.formula.response if self.family else ()
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        """The keys that are hashed: the clusters, then the folds."""
+        return (*self.clusters, *filter(None, [self.fold_by]))
+
+    def _expressions(self) -> list[tuple[Expr, bool]]:
+        """Every expression, with whether it serves only as a label."""
+        others = (*self.offsets, *self.response, self.weights, self.frequencies)
+        found = [
+            (v.expr, v.transform in ("C", "i"))
+            for v in (*self.predictors, *others)
+            if v is not None
+        ]
+        found += [(v.times, False) for v in self.predictors if v.times is not None]
+        keys = (*self.formula.absorbed, *self.keys)
+        return found + [(part, True) for key in keys for part in key.parts]
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that are used."""
+        used = (name for expr, _ in self._expressions() for name in columns(expr))
+        return tuple(dict.fromkeys(used))
+
+    @property
+    def label_columns(self) -> frozenset[str]:
+        """The columns that are used as levels or keys and nothing else."""
+        computed = (
+            name
+            for expr, label in self._expressions()
+            if not (label and isinstance(expr, Column))
+            for name in columns(expr)
+        )
+        return frozenset(self.columns).difference(computed)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Inputs whose types are known, so that each variable is a number or a factor.
+
+    Predictors come first among both, so they stand in the same places when a model is
+    fitted and when it predicts. `breaks` holds what `qcut` has learned.
+    """
+
+    inputs: Inputs
+    kinds: Mapping[str, Kind]
+    breaks: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._check_response()
+        for key in (*self.inputs.formula.absorbed, *self.inputs.keys):
+            for part in key.parts:
+                result_kind(part, self.kinds)
+        for variable in self.numbers:
+            kind = result_kind(variable.expr, self.kinds)
+            if kind in ("text", "time"):
+                advice = "year(), month() or C()" if kind == "time" else "a number"
+                raise FormulaError(
+                    f"{variable.name} must be a number, but {unparse(variable.expr)} "
+                    f"holds {'dates or times' if kind == 'time' else kind}. "
+                    f"Use {advice}."
+                )
+
+    def _check_response(self) -> None:
+        family, response = self.inputs.family, self.inputs.response
+        if family is None:
+            return
+        least, most = family.columns
+        if not least <= len(response) <= most:
+            wanted = {
+                1: "one column, not cbind()",
+                2: "one column, or cbind(successes, failures)",
+                math.inf: "cbind(a, b, ...), with a column for each class",
+            }[most]
+            raise FormulaError(f"The response of the {family.name} family is {wanted}.")
+        if self.is_factor(response[0]) and not self.labelled:
+            raise FormulaError(
+                f"The response {response[0].name} holds labels, but the {family.name} "
+                "family needs numbers. Use the binomial or multinomial family."
+            )
+        if self.inputs.offsets and family.counts_trials and most > 2:
+            raise FormulaError(
+                "An offset would add the same to every class of a multinomial model, "
+                "and cancel. Remove it, or use it as a term."
+            )
+
+    def is_factor(self, variable: Variable) -> bool:
+        """Whether a variable has levels."""
+        if variable.transform is None:
+            return result_kind(variable.expr, self.kinds) == "text"
+        return variable.transform in ("C", "i", *BINNED)
+
+    @cached_property
+    def labelled(self) -> bool:
+        """Whether the response is one column of class labels, and so the last factor."""
+        family, response = self.inputs.family, self.inputs.response
+        if family is None or not family.counts_trials or len(response) > 1:
+            return False
+        return family.columns[1] > 2 or self.is_factor(response[0])
+
+    @cached_property
+    def factors(self) -> tuple[Variable, ...]:
+        """The variables that become codes."""
+        absorbed = (
+            Variable(key.name, Call("^", key.parts), ABSORBED)
+            for key in self.inputs.formula.absorbed
+        )
+        response = self.inputs.response if self.labelled else ()
+        return (*filter(self.is_factor, self.inputs.predictors), *absorbed, *response)
+
+    @cached_property
+    def measures(self) -> dict[str, Variable]:
+        """The number that each predictor needs, by the predictor's name."""
+        return {
+            v.name: v if v.times is None else Variable(unparse(v.times), v.times)
+            for v in self.inputs.predictors
+            if v.times is not None or v.transform in BINNED or not self.is_factor(v)
+        }
+
+    @cached_property
+    def numbers(self) -> tuple[Variable, ...]:
+        """The variables that become floats: predictors, offsets, response, weights."""
+        inputs = self.inputs
+        response = () if self.labelled else inputs.response
+        weights = filter(None, (inputs.weights, inputs.frequencies))
+        return (*self.measures.values(), *inputs.offsets, *response, *weights)
+
+    @cached_property
+    def number_rows(self) -> dict[str, int]:
+        """Where each predictor's number stands."""
+        return {name: row for row, name in enumerate(self.measures)}
+
+    @cached_property
+    def factor_rows(self) -> dict[str, int]:
+        """Where each predictor's codes stand."""
+        names = (v.name for v in self.inputs.predictors if self.is_factor(v))
+        return {name: row for row, name in enumerate(names)}
+
+    @cached_property
+    def offset_rows(self) -> slice:
+        """Where the offsets stand."""
+        return slice(len(self.measures), len(self.measures) + len(self.inputs.offsets))
+
+    @cached_property
+    def response_rows(self) -> slice:
+        """Where a numeric response stands."""
+        count = 0 if self.labelled else len(self.inputs.response)
+        return slice(self.offset_rows.stop, self.offset_rows.stop + count)
+
+    @cached_property
+    def weight_rows(self) -> dict[str, int]:
+        """Where each of the `Weights` stands. Trials come last, from `cbind` counts."""
+        inputs, family = self.inputs, self.inputs.family
+        counted = family and family.counts_trials and len(inputs.response) > 1
+        present = zip(Weights._fields, (inputs.weights, inputs.frequencies, counted))
+        names = [name for name, given in present if given]
+        return {name: self.response_rows.stop + i for i, name in enumerate(names)}
+
+    @property
+    def height(self) -> int:
+        """The number of rows of `Rows.numbers`."""
+        return self.response_rows.stop + len(self.weight_rows)
+
+    @property
+    def row_bytes(self) -> int:
+        """About how much memory one row takes."""
+        return 8 * (self.height + len(self.inputs.keys)) + 2 * len(self.factors)
+
+    def offset(self, rows: Rows) -> np.ndarray | None:
+        """The sum of the offsets."""
+        offsets = rows.numbers[self.offset_rows, rows.window]
+        return reduce(np.add, offsets) if len(offsets) else None
+
+    def weight(self, rows: Rows) -> np.ndarray | None:
+        """The product of all the weights, and of a sample's boost."""
+        parts = list(rows.numbers[self.response_rows.stop :, rows.window])
+        if rows.boost is not None:
+            parts.append(rows.boost[rows.window])
+        return reduce(np.multiply, parts) if parts else None
+
+    def weights(self, rows: Rows) -> Weights:
+        """Each kind of weight on its own."""
+        places = self.weight_rows.items()
+        return Weights(**{name: rows.numbers[at, rows.window] for name, at in places})
+
+    def exposure(self, rows: Rows) -> np.ndarray | None:
+        """The weight, times `exp(offset)` under a log link; None where that is 1."""
+        weight, offset, family = (
+            self.weight(rows),
+            self.offset(rows),
+            self.inputs.family,
+        )
+        if offset is None or family is None or family.link != "log":
+            return weight
+        return exp(offset) if weight is None else weight * exp(offset)
+
+    def outcome(self, rows: Rows, family: Family) -> Outcome:
+        """The response and weights of settled rows, for a family of the right size."""
+        one = family.columns[1] <= 2
+        if not self.labelled:
+            y = rows.numbers[self.response_rows, rows.window][: 1 if one else None]
+        elif one:
+            y = rows.codes[-1:, rows.window].astype(float)
+        else:
+            classes = np.arange(len(rows.labels[-1]), dtype=rows.codes.dtype)
+            y = (rows.codes[-1, rows.window] == classes[:, None]).astype(float)
+        return Outcome(y, self.offset(rows), self.weight(rows), self.weights(rows))
