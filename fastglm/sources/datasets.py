@@ -1,0 +1,176 @@
+"""The public description of an input: where it is, and which of its rows count."""
+
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from fastglm import expressions
+from fastglm.errors import ArgumentError
+from fastglm.expressions import Expr
+from fastglm.expressions.arrays import values
+from fastglm.hashing import hash_values, mix, uniform
+from fastglm.sources.storage import public_name
+
+
+class Split(NamedTuple):
+    """One side of a split by the hash of some columns."""
+
+    by: tuple[str, ...]
+    share: float
+    seed: int
+    is_test: bool
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The conditions that a row must all meet."""
+
+    filters: tuple[Expr, ...] = ()
+    splits: tuple[Split, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.filters or self.splits)
+
+    def __str__(self) -> str:
+        filters = [f"where={expressions.unparse(test)!r}" for test in self.filters]
+        splits = [
+            f"{'test' if s.is_test else 'training'} side of "
+            f"split(test={s.share}, by={list(s.by)}, seed={s.seed})"
+            for s in self.splits
+        ]
+        return ", ".join(filters + splits)
+
+    @property
+    def compared(self) -> list[str]:
+        """The columns that the filters use."""
+        return sorted({c for test in self.filters for c in expressions.columns(test)})
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns that the splits hash."""
+        return [name for split in self.splits for name in split.by]
+
+    def mask(self, table: pa.RecordBatch) -> npt.NDArray[np.bool_]:
+        """Which rows meet the conditions."""
+        mask = np.ones(table.num_rows, bool)
+        for test in self.filters:
+            mask &= values(expressions.selects(test, table))
+        for depth, split in enumerate(self.splits):
+            # With the depth in the hash, a side can be split again by the same seed.
+            key = np.full(table.num_rows, depth, np.uint64)
+            for name in split.by:
+                key = mix(key, hash_values(table.column(name)))
+            mask &= (uniform(key, split.seed) < split.share) == split.is_test
+        return mask
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Dataset:
+    """An input with a row filter and storage options. `dataset` makes one."""
+
+    data: Any
+    selection: Selection
+    storage_options: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"Dataset({', '.join(filter(None, [self.name, str(self.selection)]))})"
+
+    @property
+    def locations(self) -> list[str] | None:
+        """The paths, globs and URLs as given, or None for a table."""
+        items = self.data if isinstance(self.data, list | tuple) else [self.data]
+        if all(isinstance(item, str | os.PathLike) for item in items):
+            return [os.fspath(item) for item in items]
+        return None
+
+    @property
+    def name(self) -> str:
+        """What messages call this input."""
+        locations = self.locations
+        if not locations:
+            kind = type(self.data)
+            library = kind.__module__.partition(".")[0].replace("builtins", "given")
+            return f"the {library} {kind.__name__}"
+        more = f" and {len(locations) - 1} more" if len(locations) > 1 else ""
+        return public_name(locations[0]) + more
+
+    def split(
+        self, test: float = 0.2, *, by: str | Sequence[str], seed: int = 0
+    ) -> tuple["Dataset", "Dataset"]:
+        """Divide the rows into a training and a test dataset, by the hash of a key.
+
+        A key stays on its side whatever the order of the rows, the layout of the
+        files or the rows added later.
+
+        Parameters
+        ----------
+        test : float
+            The expected share of the keys that go to the test dataset.
+        by : str or list of str
+            The column or columns of the key.
+        seed : int
+            Another seed gives an independent split.
+
+        Examples
+        --------
+        >>> train, test = dataset("lake/policies").split(test=0.2, by="id")
+        >>> test
+        Dataset(lake/policies, test side of split(test=0.2, by=['id'], seed=0))
+        """
+        if not isinstance(test, numbers.Real) or not 0 < float(test) < 1:
+            raise ArgumentError(f"test= must lie between 0 and 1, but is {test!r}.")
+        keys = tuple(by) if isinstance(by, list | tuple) else (by,)
+        if not keys or not all(isinstance(key, str) for key in keys):
+            raise ArgumentError(f"by= must name one or more columns, but is {by!r}.")
+        if not hasattr(seed, "__index__"):
+            raise ArgumentError(f"seed= must be an integer, but is {seed!r}.")
+
+        def side(is_test: bool) -> Dataset:
+            split = Split(tuple(map(str, keys)), float(test), int(seed), is_test)
+            splits = (*self.selection.splits, split)
+            return replace(self, selection=replace(self.selection, splits=splits))
+
+        return side(False), side(True)
+
+
+def dataset(
+    data: Any,
+    where: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Describe an input, with a filter on its rows. Nothing is read yet.
+
+    Parameters
+    ----------
+    data : path, URL, list, table or Dataset
+        Parquet or CSV files, a Delta table, or a pandas, Polars, Arrow or Dask table.
+        A dataset keeps its own filter and options, and gains these.
+    where : str, optional
+        A condition that rows must meet. A comparison with a null or NaN is false.
+    storage_options : dict, optional
+        Credentials and settings for an object store.
+
+    Examples
+    --------
+    >>> dataset("lake/policies", where="year >= 2020")
+    Dataset(lake/policies, where='year >= 2020')
+    """
+    if where is not None and not isinstance(where, str):
+        raise ArgumentError(
+            f"where= must be text, such as 'year >= 2020', not {type(where).__name__}."
+        )
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise ArgumentError("storage_options= must be a dict.")
+    base = data if isinstance(data, Dataset) else Dataset(data, Selection(), {})
+    selection = base.selection
+    if where is not None:
+        filters = (*selection.filters, expressions.parse(where))
+        selection = replace(selection, filters=filters)
+    options = {**base.storage_options, **(storage_options or {})}
+    return Dataset(base.data, selection, options)

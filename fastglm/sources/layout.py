@@ -1,0 +1,247 @@
+"""What the caller asks of an input, and how stored rows become its batches."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+
+from fastglm import expressions
+from fastglm.errors import DataError, FormulaError, suggestion
+from fastglm.expressions import Kind, kind_of
+from fastglm.expressions.arrays import wrap
+from fastglm.expressions.kinds import require_condition
+from fastglm.sources.chunks import Batch, Chunk, Source, Span
+from fastglm.sources.column_types import Sightings, convert, unify, unify_verbatim
+from fastglm.sources.datasets import Selection
+
+BATCH_BYTES = 32 * 2**20
+LEAST_BATCH_ROWS = 4_096
+# Joining copies, so a piece this long goes on as it is.
+AMPLE_BATCH_ROWS = 65_536
+
+
+class UnknownColumnError(FormulaError, DataError):
+    """A column is in none of the files: the formula or the data may be at fault."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `open_source`, and the name of the input."""
+
+    name: str
+    columns: tuple[str, ...]
+    verbatim: tuple[str, ...]
+    labels: frozenset[str]
+    kinds: Mapping[str, Kind]
+    selection: Selection
+    threads: int
+
+    @cached_property
+    def computed(self) -> tuple[str, ...]:
+        """The caller's columns, then those that only the selection uses."""
+        extra = [*self.selection.compared, *self.selection.keys]
+        return (
+            *self.columns,
+            *dict.fromkeys(c for c in extra if c not in self.columns),
+        )
+
+    @cached_property
+    def needed(self) -> tuple[str, ...]:
+        """Each column to read, once."""
+        return tuple(dict.fromkeys(self.computed + self.verbatim))
+
+    def require(self, known: Collection[str], advice: str = "") -> None:
+        """Refuse a needed column that the input does not have."""
+        for column in self.needed:
+            if column not in known:
+                names = list(known)
+                listed = ", ".join(repr(name[:40]) for name in names[:8])
+                listed += ", ..." if len(names) > 8 else "."
+                hint = suggestion(column, names) or f" It has {listed}"
+                raise UnknownColumnError(
+                    f"There is no column {column!r} in {self.name}.{hint}{advice}"
+                )
+
+    def no_rows(self) -> DataError:
+        """The error for an input of which no row is left."""
+        if self.selection:
+            return DataError(f"{self.name} has no rows with {self.selection}.")
+        return DataError(f"{self.name} has no rows. Check that it is the right input.")
+
+    def layout(
+        self, seen: Mapping[str, Sightings], stored: Mapping[str, Sightings]
+    ) -> "Layout":
+        """The layout for columns whose values need the types `seen`, as `stored`."""
+        fields = [(c, unify(c, seen[c], self.kinds.get(c))) for c in self.computed]
+        kinds = {name: kind_of(kind) for name, kind in fields}
+        for test in self.selection.filters:
+            require_condition(test, kinds)
+        for name in self.verbatim:
+            try:
+                fields.append((name, unify_verbatim(name, stored[name])))
+            except DataError:  # perhaps only a column of nulls disagrees
+                fields.append((name, unify_verbatim(name, seen[name])))
+        exact = self.labels.union(self.selection.compared, self.selection.keys)
+        widths = len(self.columns), len(self.computed)
+        return Layout(pa.schema(fields), *widths, exact, self.selection)
+
+    def source(
+        self,
+        layout: "Layout",
+        chunks: Iterable[Chunk],
+        rows: int | None,
+        paths: Iterable[str] = (),
+        identity: str | None = None,
+    ) -> Source:
+        """The opened source, given its rows before the selection."""
+        if rows == 0:
+            raise self.no_rows()
+        fields = list(layout.schema)
+        kinds = {f.name: cast(Kind, kind_of(f.type)) for f in fields[: layout.shown]}
+        kept = pa.schema(fields[layout.computed :])
+        rows = None if self.selection else rows
+        return Source(
+            tuple(chunks), kinds, rows, identity, tuple(paths), self.name, kept
+        )
+
+
+def refuse_repeated_names(names: Sequence[str], used: Iterable[str], file: str) -> None:
+    """Refuse a used column whose name is not its alone."""
+    if len(set(names)) < len(names):
+        for name in used:
+            if names.count(name) > 1:
+                raise DataError(f"{file} has two columns named {name!r}. Rename one.")
+
+
+def without_columns(rows: int) -> pa.RecordBatch:
+    """A batch that has only a length."""
+    return pa.RecordBatch.from_arrays([pa.nulls(rows)], names=[""]).select([])
+
+
+class Piece(NamedTuple):
+    """Rows in a layout's schema, before the selection."""
+
+    table: pa.RecordBatch
+    span: Span
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns that every chunk of a source decodes.
+
+    Of the schema's columns, the first `shown` are the caller's, those up to
+    `computed` serve the selection, and the rest are copied.
+    """
+
+    schema: pa.Schema
+    shown: int
+    computed: int
+    exact: frozenset[str]
+    selection: Selection
+
+    @cached_property
+    def _fields(self) -> list[tuple[str, pa.DataType]]:
+        return list(zip(self.schema.names, self.schema.types, strict=True))
+
+    def batch_rows(self, memory: int, extra_width: float = 0) -> int:
+        """The rows that decode to a quarter of `memory`, or to `BATCH_BYTES`."""
+        width = extra_width + sum(_width(kind) for _, kind in self._fields)
+        rows = min(memory // 4, BATCH_BYTES) / max(width, 8)
+        return max(int(rows), LEAST_BATCH_ROWS)
+
+    def piece(self, arrays: Mapping[str, pa.Array], span: Span) -> Piece:
+        """Stored columns in this layout; those that are absent become nulls."""
+        if not self._fields:
+            return Piece(without_columns(span.rows), span)
+        columns = []
+        for index, (name, target) in enumerate(self._fields):
+            if name not in arrays:
+                columns.append(pa.nulls(span.rows, target))
+                continue
+            exact = index >= self.computed or name in self.exact
+            try:
+                columns.append(convert(arrays[name], target, exact))
+            except (pa.ArrowInvalid, pa.ArrowTypeError, NotImplementedError) as error:
+                raise DataError(
+                    f"Column {name!r} in {span.name} is {arrays[name].type}, and does "
+                    f"not fit the {target} that its other rows need: {error}. "
+                    "Store it in one type throughout."
+                ) from None
+        return Piece(pa.RecordBatch.from_arrays(columns, schema=self.schema), span)
+
+    def batches(self, pieces: Iterable[Piece], limit: int) -> Iterator[Batch]:
+        """The selected rows, with short pieces joined up to `limit` rows."""
+        ample = min(limit // 2, AMPLE_BATCH_ROWS)
+        waiting: list[Piece] = []
+        rows = 0
+        for piece in pieces:
+            size = piece.span.rows
+            if waiting and (size >= ample or rows + size > limit):
+                yield from self._joined(waiting)
+                rows = 0
+            if size >= ample:
+                yield from self._joined([piece])
+            elif size:
+                waiting.append(piece)
+                rows += size
+            del piece  # or it would outlive the decoding of the next
+        if waiting:
+            yield from self._joined(waiting)
+
+    def _joined(self, pieces: list[Piece]) -> Iterator[Batch]:
+        """At most one batch, from pieces that are taken out of the list."""
+        spans = tuple(piece.span for piece in pieces)
+        if len(pieces) == 1:
+            whole = pieces[0].table
+        elif self._fields:
+            whole = pa.concat_batches([piece.table for piece in pieces])
+        else:
+            whole = without_columns(sum(span.rows for span in spans))
+        pieces.clear()
+        table = (
+            whole
+            if whole.num_columns == self.shown
+            else whole.select(range(self.shown))
+        )
+        kept = whole.select(range(self.computed, whole.num_columns))
+        positions = None
+        if self.selection:
+            mask = self.selection.mask(whole.select(range(self.computed)))
+            if not mask.all():
+                positions = np.flatnonzero(mask)
+                table, kept = (_taken(part, positions) for part in (table, kept))
+        del whole
+        if table.num_rows:
+            yield Batch(table, kept, spans, positions)
+
+
+def _taken(table: pa.RecordBatch, positions: np.ndarray) -> pa.RecordBatch:
+    if not table.num_columns:
+        return without_columns(len(positions))
+    return table.take(wrap(positions))
+
+
+def _width(kind: pa.DataType) -> float:
+    try:
+        return kind.bit_width / 8
+    except ValueError:  # text, lists and the like
+        return 32
+
+
+def compared_with_text(test: expressions.Expr) -> set[str]:
+    """The columns that a condition compares directly with quoted text."""
+    if not isinstance(test, expressions.Call):
+        return set()
+    literals = [a.value for a in test.args if isinstance(a, expressions.Literal)]
+    flat = [
+        v
+        for value in literals
+        for v in (value if isinstance(value, tuple) else [value])
+    ]
+    found = {name for arg in test.args for name in compared_with_text(arg)}
+    if any(isinstance(value, str) for value in flat):
+        found |= {a.name for a in test.args if isinstance(a, expressions.Column)}
+    return found

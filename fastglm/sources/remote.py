@@ -1,0 +1,111 @@
+"""Requests to an object store that overlap, so that their round trips do not add up."""
+
+import io
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+import pyarrow as pa
+
+CONNECTIONS = 24
+# A request costs about as much time as a megabyte; a smaller gap is cheaper to fetch.
+HOLE_BYTES = 512 * 2**10
+REQUEST_BYTES = 8 * 2**20
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+@contextmanager
+def connections() -> Iterator[ThreadPoolExecutor]:
+    """Threads for requests; those that have not started are dropped at the end."""
+    pool = ThreadPoolExecutor(CONNECTIONS, "fastglm-storage")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def ahead(
+    items: Iterable[S], cost: Callable[[S], int], start: Callable[[S], T], budget: int
+) -> Iterator[T]:
+    """Each item's `start`, in order, called early while the costs fit the budget."""
+    started: deque[tuple[int, T]] = deque()
+    spent = 0
+    for item in items:
+        while started and spent + cost(item) > budget:
+            spent -= started[0][0]
+            yield started.popleft()[1]
+        started.append((cost(item), start(item)))
+        spent += cost(item)
+    while started:
+        yield started.popleft()[1]
+
+
+def in_parallel(function: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
+    """As `map`, with a bounded number of calls under way at once."""
+    with connections() as pool:
+
+        def start(item: S) -> Future[T]:
+            return pool.submit(function, item)
+
+        for future in ahead(items, lambda _: 1, start, 4 * CONNECTIONS):
+            yield future.result()
+
+
+def coalesced(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Requests, as (start, end), that cover the ranges and the small gaps between."""
+    merged: list[list[int]] = []
+    for start, end in sorted(ranges):
+        if merged and start - merged[-1][1] <= HOLE_BYTES:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    return [
+        (first, min(first + REQUEST_BYTES, end))
+        for start, end in merged
+        for first in range(start, end, REQUEST_BYTES)
+    ]
+
+
+class Fetched(io.RawIOBase):
+    """A remote file with some ranges at hand, as (start, bytes); others are fetched."""
+
+    def __init__(
+        self, file: pa.NativeFile, size: int, ranges: Sequence[tuple[int, bytes]]
+    ) -> None:
+        self._file, self._size, self._position = file, size, 0
+        self._ranges = sorted(ranges, key=lambda held: held[0])
+        self._starts = [start for start, _ in self._ranges]
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        """What Arrow calls in place of `read`, which saves a copy."""
+        end = min(self._position + size, self._size)
+        parts = []
+        while self._position < end:
+            index = bisect_right(self._starts, self._position) - 1
+            start, content = self._ranges[index] if index >= 0 else (0, b"")
+            part = memoryview(content)[self._position - start : end - start]
+            if not part:
+                stop = min([end, *self._starts[index + 1 : index + 2]])
+                part = memoryview(
+                    self._file.read_at(stop - self._position, self._position)
+                )
+            if not part:
+                raise OSError("The file ended early")
+            parts.append(part)
+            self._position += len(part)
+        return pa.py_buffer(parts[0] if len(parts) == 1 else b"".join(parts))
