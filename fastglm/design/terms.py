@@ -90,8 +90,9 @@ class Expansion:
             while sign := self._take("+", "-"):
                 adding ^= sign == "-"
             start = self._at
+            operand: Terms = {_INTERCEPT: ()}
             if self._take("0"):
-                adding, operand = not adding, {_INTERCEPT: ()}
+                adding = not adding
             else:
                 operand = self._product()
             if adding:

@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     (?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
     |(?P<name>`(?:[^`]|``)++`|(?:\.(?!\d))*+(?![0-9])@@(?:\.|@@)*+)
     |(?P<number>(?:[0-9][0-9_]*+\.?|\.[0-9])[0-9_]*+(?:[eE][+-]?[0-9]++)?+@@*+)
-    |(?P<symbol>\*\*|%in%|[=!<>]=|<>|\.++|\S)
+    |(?P<symbol>\*\*|//|%in%|[=!<>]=|<>|\.++|\S)
     """.replace("@@", r"(?:\w|[^\x00-\x7f\s\u2010-\u201f\u2212\u2264\u2265\u00d7])"),
     re.VERBOSE | re.DOTALL,
 )
@@ -118,6 +118,8 @@ def _is_number(word: str) -> bool:
 
 
 def _syntax_hint(words: list[str]) -> str:
+    if any(word[0] == "." and word[1:].isidentifier() for word in words):
+        return "the language has no methods, only functions such as log(x)"
     return next(
         (_WORD_HINTS[word] for word in words if word in _WORD_HINTS),
         "it is not a whole expression; put quotes around text, and backticks around "
