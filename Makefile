@@ -1,7 +1,8 @@
 # Each target installs what it needs into .venv, at the versions in requirements.lock.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c requirements.lock
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python \
+	-c requirements.lock
 DEMO := y ~ x0 + x1 + x2 + x3 + x4 + x5 + f0 + f1 + offset(log(exposure))
 
 .PHONY: demo test test-oldest dev lint docs race bench-smoke lock
@@ -16,7 +17,7 @@ test: .venv/.test
 test-oldest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct \
-		-e '.[all]' --group test
+		--compile-bytecode -e '.[all]' --group test
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/kernels .venv-oldest/bin/python -m pytest \
 		-n auto --maxprocesses 4 --dist loadfile
 

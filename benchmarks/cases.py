@@ -77,9 +77,9 @@ def _workloads() -> list[Case]:
         ("Poisson", glum(INSURANCE), 7),
         ("gamma", glum(lake("severity")), 7),
         ("8 classes", sklearn(lake("softmax"), "lbfgs", 1e-5), 10),
-        ("ridge logistic", sklearn(lake("clicks"), "newton-cg", 1e-8), 15),
+        ("ridge logistic", sklearn(lake("clicks"), "newton-cg", 1e-7), 15),
         ("Poisson, absorbed effects", pyfixest, 12),
-        ("lasso, 30 alphas", glum(lake("path"), gradient_tol=1e-6), 15),
+        ("lasso, 30 alphas", glum(lake("path"), gradient_tol=1e-5), 15),
         ("logistic", sklearn(SMALL, "newton-cholesky", 1e-4), 1.5),
     ]
     return [
@@ -247,7 +247,9 @@ def _variants() -> list[Case]:
     cases = []
     for name, usual, change in changes:
         workload, about = replace(usual, **change), _describe(usual, change)
-        cases.append(Case(name, about, ours(workload), glum(workload), faster=1))
+        tight = name in ("rare-events", "tweedie")  # glum's default stops short there
+        peer = glum(workload, gradient_tol=1e-6 if tight else None)
+        cases.append(Case(name, about, ours(workload), peer, faster=1))
     crossed = rated.formula + " + x0:f1 + x1:x2 + f0:f2"
     for name, about, options in [
         ("interactions", "`x0:f1 + x1:x2 + f0:f2`", {"formula": crossed}),

@@ -49,6 +49,7 @@ def measure(entrant: Entrant, lakes: Path, limit: float) -> dict[str, Any]:
         child = subprocess.Popen(
             [sys.executable, "-c", CHILD + "c.main()", ROOT],
             cwd=scratch,
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},  # installs have bytecode
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
