@@ -152,12 +152,22 @@ class Layout:
         rows = min(memory // 4, BATCH_BYTES) / max(width, 8)
         return max(int(rows), LEAST_BATCH_ROWS)
 
-    def piece(self, arrays: Mapping[str, pa.Array], span: Span) -> Piece:
-        """Stored columns in this layout; those that are absent become nulls."""
+    def piece(
+        self,
+        arrays: Mapping[str, pa.Array],
+        span: Span,
+        copies: Mapping[str, pa.Array] | None = None,
+    ) -> Piece:
+        """Stored columns in this layout; those that are absent become nulls.
+
+        `copies` supplies the copied columns, if they are read in another way.
+        """
         if not self._fields:
             return Piece(without_columns(span.rows), span)
         columns = []
         for index, (name, target) in enumerate(self._fields):
+            if index == self.computed and copies is not None:
+                arrays = copies
             if name not in arrays:
                 columns.append(pa.nulls(span.rows, target))
                 continue

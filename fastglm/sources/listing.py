@@ -227,6 +227,15 @@ def _remote(store: Store) -> list[File] | DeltaRoot:
     ]
 
 
+def remote_stamps(store: Store, folder: str) -> dict[str, tuple[int, int]]:
+    """The size and time of every file below a remote folder, by path."""
+    try:
+        infos = store.root[0].get_file_info(pafs.FileSelector(folder, recursive=True))
+    except (OSError, pa.ArrowException) as error:
+        raise store.failure(public_name(store.location), error) from None
+    return {info.path: remote_stamp(info) for info in infos if info.is_file}
+
+
 def _wanted(paths: list[str], pattern: str, folder: str) -> Iterator[str]:
     """The relative paths that are data, and that match or lie below a match."""
     from fsspec.utils import glob_translate

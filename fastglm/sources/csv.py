@@ -1,0 +1,185 @@
+"""Opening CSV files: one read to count the rows and settle the types, then chunks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from fastglm.errors import DataError
+from fastglm.sources import csv_file, partitions
+from fastglm.sources.chunks import (
+    Batch,
+    SelfContained,
+    Source,
+    Span,
+    chunk_count,
+    even_runs,
+)
+from fastglm.sources.csv_file import Header, Stretch
+from fastglm.sources.csv_types import Evidence, parsed
+from fastglm.sources.layout import (
+    Layout,
+    Piece,
+    Request,
+    compared_with_text,
+    refuse_repeated_names,
+)
+from fastglm.sources.parquet_chunk import repeated
+from fastglm.sources.storage import File
+
+
+class _Part(NamedTuple):
+    file: File
+    number: int
+    header: Header
+    stretch: Stretch
+    keys: tuple[tuple[str, pa.Scalar], ...]
+
+
+@dataclass(frozen=True)
+class CsvChunk(SelfContained):
+    """Stretches of CSV files. See `Chunk`."""
+
+    parts: tuple[_Part, ...] = field(repr=False)
+    types: Mapping[str, pa.DataType] = field(repr=False)
+    copied: Mapping[str, pa.DataType] = field(repr=False)
+    layout: Layout = field(repr=False)
+    rows: int
+
+    def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
+        block = min(max(memory // 128, csv_file.LINE_BYTES), csv_file.BLOCK_BYTES)
+        pieces = (p for part in self.parts for p in self._read(part, block, parallel))
+        return self.layout.batches(pieces, self.layout.batch_rows(memory))
+
+    def _read(self, part: _Part, block: int, parallel: bool) -> Iterator[Piece]:
+        file, number, header, (start, _, extent), keys = part
+        names = [name for name in {**self.types, **self.copied} if name in header.names]
+        for texts, rows in csv_file.text_batches(
+            file, header, names, block, parallel, extent
+        ):
+            constants = {name: repeated(value, rows) for name, value in keys}
+            arrays, copies = (
+                constants | _parse(file, texts, types)
+                for types in (self.types, self.copied)
+            )
+            yield self.layout.piece(
+                arrays, Span(file.name, number, start, rows), copies
+            )
+            start += rows
+
+
+def _parse(
+    file: File, texts: Mapping[str, pa.Array], types: Mapping[str, pa.DataType]
+) -> dict[str, pa.Array]:
+    arrays = {}
+    for name in texts.keys() & types.keys():
+        try:
+            arrays[name] = parsed(texts[name], types[name])
+        except pa.ArrowInvalid as error:
+            file.check()
+            raise DataError(
+                f"Column {name!r} in {file.name}: {error}. Correct it."
+            ) from None
+    return arrays
+
+
+def open_csv(
+    files: Sequence[File], request: Request, keys: dict[str, pa.Array]
+) -> Source:
+    """A source on CSV files, whose types hold for every row of them all."""
+    numbers = partitions.passing(len(files), keys, request) or [0]
+    headers = {number: csv_file.read_header(files[number]) for number in numbers}
+    for number, header in headers.items():
+        _check_header(files[number], header, request, keys)
+    request.require(
+        dict.fromkeys([*(n for h in headers.values() for n in h.names if n), *keys])
+    )
+    computed, copied, counts = _survey(files, headers, request)
+    types = {name: e.decide(name in request.columns) for name, e in computed.items()}
+    copies = {name: evidence.decide(False) for name, evidence in copied.items()}
+    seen = {name: {kind: request.name} for name, kind in types.items()}
+    stored = {name: {kind: request.name} for name, kind in copies.items()}
+    for name, array in keys.items():
+        if any(name not in header.names for header in headers.values()):
+            for sightings in (seen, stored):
+                sightings.setdefault(name, {})[array.type] = "the folders' names"
+    layout = request.layout(stored | seen, stored)
+    rows = sum(counts.values())
+    if not rows:
+        raise request.no_rows()
+    count = chunk_count(rows, request.threads)
+    parts = [
+        _Part(
+            files[number],
+            number,
+            header,
+            stretch,
+            tuple(
+                (n, array[number]) for n, array in keys.items() if n not in header.names
+            ),
+        )
+        for number, header in headers.items()
+        for stretch in csv_file.stretches(
+            files[number], counts[number], count * counts[number] // rows
+        )
+    ]
+    sizes = [part.stretch.rows for part in parts]
+    chunks = [
+        CsvChunk(
+            tuple(parts[i] for i in run),
+            types,
+            copies,
+            layout,
+            sum(sizes[i] for i in run),
+        )
+        for run in even_runs(sizes, count)
+    ]
+    identity = partitions.identity(files, request)
+    return request.source(layout, chunks, rows, (file.url for file in files), identity)
+
+
+def _check_header(
+    file: File, header: Header, request: Request, keys: Mapping[str, pa.Array]
+) -> None:
+    """Refuse a first row that is not the header: its rows would all seem missing."""
+    refuse_repeated_names(header.names, request.needed, file.name)
+    wanted = [name for name in request.needed if name not in keys]
+    if wanted and not set(wanted) & set(header.names):
+        request.require(
+            [*filter(None, header.names), *keys],
+            f" The first line of {file.name} must name the columns: remove any title "
+            "above them, and separate them by commas, semicolons, tabs or bars.",
+        )
+
+
+def _survey(
+    files: Sequence[File], headers: Mapping[int, Header], request: Request
+) -> tuple[dict[str, Evidence], dict[str, Evidence], dict[int, int]]:
+    """The evidence on the computed and the copied columns, and each file's rows."""
+    quoted = {n for test in request.selection.filters for n in compared_with_text(test)}
+    unshown = set(request.selection.keys) - {
+        *request.columns,
+        *request.selection.compared,
+    }
+    labels = request.labels | quoted | unshown
+    computed = {
+        n: Evidence(n, n in labels, request.kinds.get(n)) for n in request.computed
+    }
+    copied = {name: Evidence(name, True, None) for name in request.verbatim}
+    counts = {}
+    with ThreadPoolExecutor(request.threads) as pool:
+        for number, header in headers.items():
+            file, start = files[number], 0
+            names = [name for name in request.needed if name in header.names]
+            present = [
+                e for e in (*computed.values(), *copied.values()) if e.name in names
+            ]
+            for texts, rows in csv_file.text_batches(file, header, names):
+                span = Span(file.name, number, start, rows)
+                for added in [pool.submit(e.add, texts[e.name], span) for e in present]:
+                    added.result()
+                start += rows
+            counts[number] = start
+    return computed, copied, counts

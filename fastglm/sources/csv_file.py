@@ -1,0 +1,162 @@
+"""One CSV file as batches of text, through Arrow's streaming reader."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv as pacsv
+
+from fastglm.errors import DataError, Error
+from fastglm.sources.storage import File
+
+# Arrow needs each line to fit a block, and reads some dozens of blocks ahead.
+LINE_BYTES = 256 * 2**10
+BLOCK_BYTES = 2**20
+SEPARATORS = ",\t;|"
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
+_ERRORS = (OSError, pa.ArrowException)
+_SAVE_AS_UTF8 = "is not UTF-8 text. Save it again with that encoding, as 'CSV UTF-8'."
+
+
+class Header(NamedTuple):
+    """A file's first row: the names, their separator, and whether they are quoted."""
+
+    names: tuple[str, ...]
+    separator: str
+    is_quoted: bool
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of a file, and their bytes unless they are all of its rows."""
+
+    start: int
+    rows: int
+    extent: tuple[int, int] | None
+
+
+def _codec(file: File) -> str | None:
+    return _CODECS.get(file.name.rpartition(".")[2].lower())
+
+
+def _stream(file: File, extent: tuple[int, int] | None = None) -> pa.NativeFile:
+    handle = file.open()
+    stream = handle.get_stream(*extent) if extent else handle
+    if file.store.is_remote:  # few, large requests
+        stream = pa.BufferedInputStream(stream, 8 * BLOCK_BYTES)
+    codec = _codec(file)
+    return pa.CompressedInputStream(stream, codec) if codec else stream
+
+
+def read_header(file: File) -> Header:
+    """The first row that is not blank, split at its most frequent separator."""
+    try:
+        with _stream(file) as stream:
+            head = stream.read(LINE_BYTES)
+    except _ERRORS as error:
+        raise file.failure(error, "CSV") from None
+    text = head.decode("utf-8-sig", "surrogateescape").lstrip("\r\n")
+    if not text:
+        raise DataError(f"{file.name} is empty, without even a header. Remove it.")
+    if head.startswith(b"PAR1"):
+        raise DataError(f"{file.name} is a Parquet file. Name it *.parquet.")
+    first = re.split(r"[\r\n]", re.sub(r'"[^"]*"', "", text), maxsplit=1)[0]
+    separator = max(SEPARATORS, key=first.count)
+    try:
+        names = next(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
+    except csv.Error as error:
+        raise DataError(f"Cannot read the header of {file.name}: {error}.") from None
+    if re.search("[\0\udc80-\udcff]", "".join(names)):
+        raise DataError(f"{file.name} {_SAVE_AS_UTF8}")
+    return Header(tuple(name.strip() for name in names), separator, text[0] == '"')
+
+
+def text_batches(
+    file: File,
+    header: Header,
+    names: Sequence[str],
+    block: int = BLOCK_BYTES,
+    parallel: bool = False,
+    extent: tuple[int, int] | None = None,
+) -> Iterator[tuple[dict[str, pa.Array], int]]:
+    """The named columns as strings, and their length, a block at a time."""
+    places = [str(header.names.index(name)) for name in names] or ["0"]
+    reading = pacsv.ReadOptions(
+        column_names=[str(place) for place in range(len(header.names))],
+        block_size=block,
+        use_threads=parallel,
+    )
+    parsing = pacsv.ParseOptions(header.separator, newlines_in_values=extent is None)
+    # A writer that quotes its text, as R does, means a bare NA as missing.
+    converting = pacsv.ConvertOptions(
+        include_columns=places,
+        column_types=dict.fromkeys(places, pa.string()),
+        null_values=["", "NA"] if header.is_quoted else [""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
+    skip = int(extent is None)  # the header
+    file.check()
+    try:
+        with pacsv.open_csv(
+            _stream(file, extent), reading, parsing, converting
+        ) as rows:
+            for table in rows:
+                table, skip = table.slice(skip), skip and not table.num_rows
+                if table.num_rows:
+                    yield dict(zip(names, table.columns)), table.num_rows
+    except _ERRORS as error:
+        raise _failure(file, error) from None
+    file.check()
+
+
+def _failure(file: File, error: Exception) -> Error:
+    failure = file.failure(error, "CSV")
+    if "invalid UTF8" in str(error):
+        return DataError(f"{file.name} {_SAVE_AS_UTF8}")
+    if ragged := re.search(
+        r"(?:Row #(\d+): )?Expected (\d+) columns, got (\d+)", str(error)
+    ):
+        line = f"line {ragged[1]}" if ragged[1] else "a line"
+        return DataError(
+            f"In {file.name}, {line} has {ragged[3]} fields, but the first has "
+            f"{ragged[2]}. Remove any title or note around the table, and put quotes "
+            "around values that hold the separator, such as a decimal comma."
+        )
+    if "straddl" in str(error):
+        return DataError(
+            f"{file.name} has a row of more than {LINE_BYTES // 2**10} KB, or a quote "
+            "that is never closed. Repair it, or save the table as Parquet."
+        )
+    return failure
+
+
+def stretches(file: File, rows: int, count: int) -> list[Stretch]:
+    """A file in about `count` stretches, if each of its lines is one row."""
+    whole = [Stretch(0, rows, None)]
+    if count < 2 or _codec(file):
+        return whole
+    cuts: list[tuple[int, int]] = []  # (rows before, offset)
+    lines = offset = 0
+    last = b""
+    try:
+        with _stream(file) as stream:
+            while block := stream.read(BLOCK_BYTES):
+                ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                # Row r starts after the line feed numbered r, from 0.
+                while len(cuts) < count and (
+                    r := len(cuts) * rows // count
+                ) < lines + len(ends):
+                    cuts.append((r, offset + int(ends[r - lines]) + 1))
+                lines, offset, last = lines + len(ends), offset + len(block), block[-1:]
+    except _ERRORS as error:
+        raise file.failure(error, "CSV") from None
+    if lines + (last != b"\n") != rows + 1:  # blank lines, or line breaks in values
+        return whole
+    return [
+        Stretch(start, stop - start, (first, end - first))
+        for (start, first), (stop, end) in zip(cuts, [*cuts[1:], (rows, offset)])
+    ]

@@ -1,0 +1,164 @@
+"""pandas, Polars and Arrow tables in memory, behind one small interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from fastglm.errors import DataError
+
+_SCAN_ROWS = 1_000_000
+
+
+class Frame(ABC):
+    """A view of some columns of a table. Only its own rows are pickled."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The columns' names."""
+
+    @abstractmethod
+    def select(self, names: Sequence[str]) -> Self:
+        """A view of these columns."""
+
+    @abstractmethod
+    def column(self, name: str) -> pa.Array | pa.ChunkedArray:
+        """A column as Arrow holds it, which may be a copy."""
+
+    def slice(self, start: int, rows: int) -> Self:
+        """A view of these rows."""
+        return type(self)(self.table.slice(start, rows))
+
+    def types(self, name: str) -> set[pa.DataType]:
+        """The Arrow types that parts of a column convert to."""
+        return {self.slice(0, 0).column(name).type}
+
+    def scan(self, name: str) -> Iterator[pa.Array | pa.ChunkedArray]:
+        """A whole column, a part at a time."""
+        alone = self.select([name])
+        for start in range(0, len(self), _SCAN_ROWS):
+            yield alone.slice(start, _SCAN_ROWS).column(name)
+
+
+class ArrowFrame(Frame):
+    """A `pyarrow.Table`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled slice would carry the whole buffers of its table.
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self.table.schema) as writer:
+            writer.write_table(self.table)
+        return _read_stream, (sink.getvalue(),)
+
+    @property
+    def names(self) -> list[str]:
+        return self.table.column_names
+
+    def select(self, names: Sequence[str]) -> Self:
+        return type(self)(self.table.select(list(names)))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self.table.column(name)
+
+
+def _read_stream(content: pa.Buffer) -> ArrowFrame:
+    return ArrowFrame(pa.ipc.open_stream(content).read_all())
+
+
+class PolarsFrame(Frame):
+    """A `polars.DataFrame`."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.table.columns
+
+    def select(self, names: Sequence[str]) -> Self:
+        return type(self)(type(self.table)([self.table.get_column(n) for n in names]))
+
+    def column(self, name: str) -> pa.Array:
+        import polars as pl
+
+        series = self.table.get_column(name)
+        if series.dtype == pl.Object:
+            raise DataError(
+                f"Column {name!r} holds Python objects. Store it as numbers or text."
+            )
+        if str(series.dtype) in ("Int128", "UInt128"):  # which Arrow lacks
+            series = series.cast(pl.Decimal(38, 0))
+        return series.to_arrow()
+
+
+class PandasFrame(Frame):
+    """A `pandas.DataFrame`. Its index is ignored, and NaN is missing."""
+
+    @property
+    def names(self) -> list[str]:
+        return [str(name) for name in self.table.columns]
+
+    def select(self, names: Sequence[str]) -> Self:
+        import pandas as pd
+
+        places = {name: place for place, name in enumerate(self.names)}
+        index = pd.RangeIndex(len(self))
+        columns = {n: self.table.iloc[:, places[n]].set_axis(index) for n in names}
+        return type(self)(pd.DataFrame(columns, index, copy=False))
+
+    def slice(self, start: int, rows: int) -> Self:
+        if start == 0 and rows >= len(self):
+            return self
+        return type(self)(self.table.iloc[start : start + rows])
+
+    def types(self, name: str) -> set[pa.DataType]:
+        import pandas as pd
+
+        series = self.table[name]
+        if series.dtype != object:
+            return {_from_pandas(name, series.array[:0]).type}
+        if pd.api.types.infer_dtype(series) == "string":
+            return {pa.string()}
+        return {array.type for array in self.scan(name)}
+
+    def column(self, name: str) -> pa.Array | pa.ChunkedArray:
+        return _from_pandas(name, self.table[name].array)
+
+
+def _from_pandas(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+    import pandas as pd
+
+    if isinstance(values, pd.Categorical):
+        levels = values.categories
+        if levels.dtype == object or isinstance(
+            levels, pd.IntervalIndex | pd.PeriodIndex
+        ):
+            uniform = ("boolean", "integer", "floating", "date", "decimal")
+            levels = levels if levels.inferred_type in uniform else levels.astype(str)
+        codes = pa.array(values.codes, mask=values.codes < 0)
+        entries = pa.array(levels)
+        if isinstance(entries, pa.ChunkedArray):
+            entries = entries.combine_chunks()
+        return pa.DictionaryArray.from_arrays(codes, entries, safe=False)
+    if (
+        isinstance(values, pd.arrays.SparseArray)
+        or type(values) is pd.arrays.NumpyExtensionArray
+    ):
+        values = np.asarray(values)
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        if values.dtype.kind == "f":  # NaN is missing as it is, without a bitmap
+            return pa.array(values if values.itemsize <= 8 else values.astype(float))
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        kinds = sorted({type(value).__name__ for value in values[~pd.isna(values)]})
+        raise DataError(
+            f"Column {name!r} holds values of type {', '.join(kinds)} that do not make "
+            f"one column of numbers or text: {error}. Convert it with astype."
+        ) from None

@@ -1,0 +1,309 @@
+"""Opening the tables of other libraries, in memory or lazy, without copying them."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.fs as pafs
+
+from fastglm.errors import DataError
+from fastglm.sources.chunks import (
+    CHUNKS_PER_THREAD,
+    Batch,
+    SelfContained,
+    Source,
+    Span,
+    chunk_count,
+    even_runs,
+)
+from fastglm.sources.column_types import effective, in_doubt
+from fastglm.sources.frames import ArrowFrame, Frame, PandasFrame, PolarsFrame
+from fastglm.sources.layout import Layout, Piece, Request, refuse_repeated_names
+from fastglm.sources.storage import LOCAL, File
+
+
+def _is(data: object, module: str, name: str) -> bool:
+    """`isinstance`, for a library that is not imported unless the input is its own."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def _frame(data: Any) -> Frame:
+    if _is(data, "pandas", "DataFrame"):
+        return PandasFrame(data)
+    if _is(data, "polars", "DataFrame"):
+        return PolarsFrame(data)
+    if isinstance(data, pa.Table):
+        return ArrowFrame(data)
+    batches = data if isinstance(data, list | tuple) else [data]
+    if all(
+        isinstance(b, pa.RecordBatch) and b.schema == batches[0].schema for b in batches
+    ):
+        return ArrowFrame(pa.Table.from_batches(batches))
+    raise DataError(
+        f"Cannot read data of type {type(data).__name__}. Give a path, a URL or a list "
+        "of them, or one pandas, Polars, Arrow or Dask table."
+    )
+
+
+def table_names(data: Any) -> list[str]:
+    """The names of a table's columns."""
+    if _is(data, "dask.dataframe", "DataFrame"):
+        return [str(name) for name in data.columns]
+    if _is(data, "polars", "LazyFrame"):
+        return data.collect_schema().names()
+    if _is(data, "pyarrow.dataset", "Dataset"):
+        return data.schema.names
+    return _frame(data).names
+
+
+def open_table(data: Any, request: Request) -> Source:
+    """A source on any table."""
+    names = table_names(data)
+    request.require(names)
+    refuse_repeated_names(names, request.needed, request.name)
+    if _is(data, "dask.dataframe", "DataFrame"):
+        return _open_dask(data, request, names)
+    if _is(data, "polars", "LazyFrame"):
+        return _open_query(data, request, names)
+    if _is(data, "pyarrow.dataset", "Dataset"):
+        return _open_dataset(data, request)
+    whole = _frame(data)
+    frame, rows = whole.select(request.needed), len(whole)
+    layout = _layout(frame, request, is_whole=True)
+    count = chunk_count(rows, request.threads)
+    chunks = [
+        FrameChunk(frame.slice(a, b - a), Span(request.name, 0, a, b - a), layout)
+        for a, b in pairwise(rows * i // count for i in range(count + 1))
+    ]
+    return request.source(layout, chunks, rows)
+
+
+def _layout(frame: Frame, request: Request, is_whole: bool) -> Layout:
+    stored = {n: dict.fromkeys(frame.types(n), request.name) for n in request.needed}
+    seen = dict(stored)
+    for name in request.needed:
+        if is_whole and in_doubt(stored[name], request.kinds.get(name)):
+            seen[name] = dict.fromkeys(map(_needs, frame.scan(name)), request.name)
+    return request.layout(seen, stored)
+
+
+def _needs(array: pa.Array | pa.ChunkedArray) -> pa.DataType:
+    kind = array.type
+    empty = pc.all(pc.is_null(array, nan_is_null=True)).as_py()
+    is_wide = pa.types.is_decimal(kind) or kind == pa.uint64()
+    ends = pc.min_max(array).as_py().values() if is_wide else ()
+    return effective(kind, empty, ends)
+
+
+def _pieces(frame: Frame, span: Span, layout: Layout, limit: int) -> Iterator[Piece]:
+    """A frame's rows, converted a batch at a time."""
+    names = frame.names
+    for start in range(0, span.rows, limit):
+        rows = min(limit, span.rows - start)
+        if not names:
+            yield layout.piece({}, span._replace(start=span.start + start, rows=rows))
+            continue
+        part, first = frame.slice(start, rows), span.start + start
+        columns = pa.Table.from_arrays([part.column(name) for name in names], names)
+        for table in columns.to_batches():
+            place = span._replace(start=first, rows=table.num_rows)
+            yield layout.piece(dict(zip(names, table.columns, strict=True)), place)
+            first += table.num_rows
+
+
+@dataclass(frozen=True)
+class FrameChunk(SelfContained):
+    """Rows of a table in memory. See `Chunk`."""
+
+    frame: Frame = field(repr=False)
+    span: Span
+    layout: Layout = field(repr=False)
+
+    @property
+    def rows(self) -> int:
+        return self.span.rows
+
+    def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
+        limit = self.layout.batch_rows(memory)
+        pieces = _pieces(self.frame, self.span, self.layout, limit)
+        return self.layout.batches(pieces, limit)
+
+
+@dataclass(frozen=True)
+class PartitionChunk:
+    """A partition of a Dask table, which the engine must compute. See `Chunk`."""
+
+    needs: Any = field(repr=False)
+    span: Span
+    layout: Layout = field(repr=False)
+    rows: None = None
+
+    def given(self, value: Any) -> FrameChunk:
+        frame = PandasFrame(value).select(list(dict.fromkeys(self.layout.schema.names)))
+        return FrameChunk(frame, self.span._replace(rows=len(value)), self.layout)
+
+    def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
+        return self.given(self.needs.compute()).batches(memory, parallel)
+
+
+def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
+    data = data[
+        [data.columns[names.index(name)] for name in request.needed or names[:1]]
+    ]
+    partitions = data.to_delayed()
+    sample = PandasFrame(data._meta).select(request.needed)
+    unsure = [
+        name
+        for name, dtype in sample.table.dtypes.items()
+        if dtype == "object"
+        or (dtype == "category" and not _are_known(dtype.categories))
+    ]
+    stored = {name: sample.types(name) for name in request.needed}
+    for partition in partitions:  # only the values tell these columns' types
+        if not unsure:
+            break
+        frame = PandasFrame(partition.compute()).select(unsure)
+        for name in frame.names:
+            stored[name] = set()
+            if frame.table[name].notna().any():
+                stored[name] = {_widest(kind) for kind in frame.types(name)}
+                unsure.remove(name)
+    seen = {name: dict.fromkeys(kinds, request.name) for name, kinds in stored.items()}
+    layout = request.layout(seen, seen)
+    chunks = [
+        PartitionChunk(part, Span(f"{request.name}, partition {i}", i, 0, 0), layout)
+        for i, part in enumerate(partitions)
+    ]
+    return request.source(layout, chunks, None)
+
+
+def _are_known(categories: Any) -> bool:
+    return len(categories) > 0 and "__UNKNOWN_CATEGORIES__" not in categories
+
+
+def _widest(kind: pa.DataType) -> pa.DataType:
+    """Python's decimals may have more digits in a later partition."""
+    return pa.float64() if pa.types.is_decimal(kind) and kind.scale else kind
+
+
+@dataclass(frozen=True)
+class QueryChunk(SelfContained):
+    """A lazy Polars query, which its streaming engine runs for each read."""
+
+    query: Any = field(repr=False)
+    name: str
+    layout: Layout = field(repr=False)
+    rows: None = None
+
+    def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
+        limit = self.layout.batch_rows(memory)
+        return self.layout.batches(self._read(limit), limit)
+
+    def _read(self, limit: int) -> Iterator[Piece]:
+        import polars as pl
+
+        try:
+            frames = map(PolarsFrame, self.query.collect_batches(chunk_size=limit))
+            yield from _streamed(frames, Span(self.name, 0, 0, 0), self.layout, limit)
+        except (pl.exceptions.PolarsError, OSError) as error:
+            raise LOCAL.failure(self.name, error) from None
+
+
+def _streamed(
+    frames: Iterable[Frame], span: Span, layout: Layout, limit: int
+) -> Iterator[Piece]:
+    names = list(dict.fromkeys(layout.schema.names))
+    for frame in frames:
+        span = span._replace(start=span.start + span.rows, rows=len(frame))
+        yield from _pieces(frame.select(names), span, layout, limit)
+
+
+def _open_query(data: Any, request: Request, names: list[str]) -> Source:
+    import polars as pl
+
+    # By position, since Polars reads some names as patterns.
+    query = data.select(pl.nth([names.index(name) for name in request.needed] or [0]))
+    sample = PolarsFrame(pl.DataFrame(schema=query.collect_schema()))
+    layout = _layout(sample, request, is_whole=False)
+    return request.source(layout, [QueryChunk(query, request.name, layout)], None)
+
+
+@dataclass(frozen=True)
+class DatasetChunk(SelfContained):
+    """Fragments of an Arrow dataset, each with its number and its file if local."""
+
+    parts: Sequence[tuple[Any, int, File | None]] = field(repr=False)
+    schema: pa.Schema = field(repr=False)
+    name: str
+    layout: Layout = field(repr=False)
+    rows: None = None
+
+    def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
+        limit = self.layout.batch_rows(memory)
+        return self.layout.batches(self._read(limit, parallel), limit)
+
+    def _read(self, limit: int, parallel: bool) -> Iterator[Piece]:
+        import pyarrow.dataset as ds
+
+        for part, number, file in self.parts:
+            name = getattr(part, "path", self.name)
+            options = {
+                "columns": list(dict.fromkeys(self.layout.schema.names)),
+                "batch_size": limit,
+                "batch_readahead": 1,
+                "fragment_readahead": 1,
+                "use_threads": parallel,
+            }
+            if isinstance(part, ds.Fragment):
+                options["schema"] = self.schema
+            if isinstance(getattr(part, "format", None), ds.ParquetFileFormat):
+                options["fragment_scan_options"] = ds.ParquetFragmentScanOptions(
+                    use_buffered_stream=True, buffer_size=2**20, pre_buffer=file is None
+                )
+            if file:
+                file.check()
+            try:
+                frames = map(_frame, part.to_batches(**options))
+                yield from _streamed(
+                    frames, Span(name, number, 0, 0), self.layout, limit
+                )
+            except (OSError, pa.ArrowException) as error:
+                raise (
+                    file.failure(error, "") if file else LOCAL.failure(name, error)
+                ) from None
+            if file:
+                file.check()
+
+
+def _open_dataset(data: Any, request: Request) -> Source:
+    layout = _layout(ArrowFrame(data.schema.empty_table()), request, is_whole=False)
+    fragments = [data]
+    if _is(data, "pyarrow.dataset", "FileSystemDataset"):
+        try:
+            fragments = list(data.get_fragments())
+        except ValueError:  # it has a filter, which only its own scan applies
+            fragments = [data]
+    if not fragments:
+        raise request.no_rows()
+    parts = [(part, i, _local_file(part)) for i, part in enumerate(fragments)]
+    chunks = [
+        DatasetChunk([parts[i] for i in run], data.schema, request.name, layout)
+        for run in even_runs([1] * len(parts), CHUNKS_PER_THREAD * request.threads)
+    ]
+    paths = [file.path for _, _, file in parts if file] or getattr(data, "files", ())
+    return request.source(layout, chunks, None, paths)
+
+
+def _local_file(fragment: Any) -> File | None:
+    if not isinstance(getattr(fragment, "filesystem", None), pafs.LocalFileSystem):
+        return None
+    path = getattr(fragment, "path", None)
+    stamp = LOCAL.stamp(path) if path else None
+    return (
+        File(LOCAL, os.path.abspath(path), path, *stamp, {}) if path and stamp else None
+    )
