@@ -83,7 +83,7 @@ def chart(measured: Measured, path: Path) -> None:
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("times as fast as the peer, from Parquet folder to result")
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside right upper")
     with rc_context({"svg.hashsalt": "fastglm", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
 
