@@ -16,13 +16,16 @@ from fastglm.kernels.elementary import exp, gammas, log
 SUM_TOLERANCE = 1e-5
 
 
-def _dirichlet(
-    y: np.ndarray, alpha: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The negative log density, its gradient in alpha, and its Hessian `diag(a) - b`."""
-    each, total, logs = gammas(alpha), gammas(alpha.sum(axis=0)), log(y)
-    loss = (each[0] - (alpha - 1) * logs).sum(axis=0) - total[0]
-    return loss, each[1] - total[1] - logs, each[2], total[2]
+def log_beta(alpha: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The Dirichlet's log partition, its gradient, and its Hessian `diag(a) - b`."""
+    each, total = gammas(alpha), gammas(np.asarray(alpha.sum(axis=0)))
+    return each[0].sum(axis=0) - total[0], each[1] - total[1], each[2], total[2]
+
+
+def _dirichlet(y: np.ndarray, alpha: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The negative log density, its gradient in alpha, and the Hessian's two parts."""
+    (partition, mean, own, shared), logs = log_beta(alpha), log(y)
+    return partition - ((alpha - 1) * logs).sum(axis=0), mean - logs, own, shared
 
 
 def _precision(mean: np.ndarray, variance: np.ndarray) -> float:

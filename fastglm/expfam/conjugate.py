@@ -1,0 +1,78 @@
+"""Conjugate updates, for all groups at once."""
+
+from typing import Any
+
+import numpy as np
+
+from fastglm.errors import ArgumentError
+from fastglm.expfam import matrices
+from fastglm.expfam.discrete import Bernoulli, Binomial, Multinomial, Poisson
+from fastglm.expfam.distribution import Distribution
+from fastglm.expfam.normal import MultivariateNormal, Normal, NormalWishart
+from fastglm.expfam.parameters import Parameters, brief
+from fastglm.expfam.positive import Exponential, Gamma
+from fastglm.expfam.shares import Beta, Dirichlet
+from fastglm.expfam.tallies import Covariances, Totals
+
+PRIORS: dict[type[Distribution], type[Parameters]] = {
+    Bernoulli: Beta,
+    Binomial: Beta,
+    Multinomial: Dirichlet,
+    Poisson: Gamma,
+    Exponential: Gamma,
+    Normal: NormalWishart,
+    MultivariateNormal: NormalWishart,
+}
+
+
+def evidence(kind: type[Distribution], tally: Totals) -> tuple[np.ndarray, np.ndarray]:
+    """What each group adds to the two parameters of a beta or gamma prior."""
+    total = tally.totals[:, 0]
+    if kind is Bernoulli:
+        return total, np.maximum(tally.weight - total, 0.0)
+    if kind is Binomial:
+        return total, tally.totals[:, 1]
+    return (total, tally.weight) if kind is Poisson else (tally.weight, total)
+
+
+def update(kind: type[Distribution], tally: Any, prior: Any) -> Parameters:
+    """The stack of each group's posterior."""
+    if kind not in PRIORS:
+        raise ArgumentError(
+            f"fastglm has no conjugate prior for {kind.__name__}. Use mle()."
+        )
+    if not isinstance(prior, PRIORS[kind]):
+        raise ArgumentError(
+            f"The conjugate prior of {kind.__name__} is a {PRIORS[kind].__name__} with "
+            f"its parameters given, and not {brief(prior)}."
+        )
+    if isinstance(prior, NormalWishart):
+        _require_size("mean", np.size(prior.mean), tally.size)
+        return _normal_wishart(tally, prior, plain=kind is Normal)
+    if isinstance(prior, Dirichlet):
+        _require_size("alpha", len(prior.alpha), tally.size)
+        return Dirichlet._of(prior.alpha + tally.totals)
+    return prior._of(*map(np.add, prior.parameters.values(), evidence(kind, tally)))
+
+
+def _require_size(name: str, size: int, columns: int) -> None:
+    if size != columns:
+        raise ArgumentError(
+            f"The prior's {name} has the length {size}, but it needs an entry for each "
+            f"column that was summed: {columns}."
+        )
+
+
+def _normal_wishart(
+    tally: Covariances, prior: NormalWishart, plain: bool
+) -> NormalWishart:
+    weight, count = tally.weight, prior.count + tally.weight
+    shift = (tally.origin - prior.mean) + tally.offset
+    doubt = (prior.count / count)[:, None]
+    spread = matrices.from_lower(tally.spread) + matrices.outer(shift, doubt * shift)
+    before = matrices.inverse(np.atleast_2d(prior.scale))
+    scale = matrices.inverse(before + weight[:, None, None] * spread)
+    mean = tally.origin + (tally.offset - doubt * shift)
+    if plain:
+        mean, scale = mean[:, 0], scale[:, 0, 0]
+    return NormalWishart._of(mean, count, prior.df + weight, scale)
