@@ -176,7 +176,7 @@ def convert(array: pa.Array, target: pa.DataType, exact: bool) -> pa.Array:
 
 
 def _recoded(array: pa.Array, target: pa.DataType, exact: bool) -> pa.Array:
-    """A dictionary array of the target type, with no missing entry in its dictionary."""
+    """A dictionary array of the target type, none of whose entries is missing."""
     entries = convert(array.dictionary, target.value_type, exact)
     codes = array.indices.cast(pa.int32())
     if kind_of(entries.type) and not (known := present(entries)).all():

@@ -178,7 +178,10 @@ def _survey(
             ]
             for texts, rows in csv_file.text_batches(file, header, names):
                 span = Span(file.name, number, start, rows)
-                for added in [pool.submit(e.add, texts[e.name], span) for e in present]:
+                for added in [
+                    pool.submit(e.add, texts[e.name], span, header.separator)
+                    for e in present
+                ]:
                     added.result()
                 start += rows
             counts[number] = start

@@ -83,22 +83,28 @@ def text_batches(
     extent: tuple[int, int] | None = None,
 ) -> Iterator[tuple[dict[str, pa.Array], int]]:
     """The named columns as strings, and their length, a block at a time."""
-    places = [str(header.names.index(name)) for name in names] or ["0"]
+    places = [str(header.names.index(name)) for name in names]
+    last = str(len(header.names) - 1)
+    types = dict.fromkeys(places, pa.string())
+    types.setdefault(last, pa.binary())
     reading = pacsv.ReadOptions(
         column_names=[str(place) for place in range(len(header.names))],
         block_size=block,
         use_threads=parallel,
     )
-    parsing = pacsv.ParseOptions(header.separator, newlines_in_values=extent is None)
+    parsing = pacsv.ParseOptions(
+        delimiter=header.separator, newlines_in_values=extent is None
+    )
     # A writer that quotes its text, as R does, means a bare NA as missing.
     converting = pacsv.ConvertOptions(
-        include_columns=places,
-        column_types=dict.fromkeys(places, pa.string()),
+        include_columns=list(types),
+        column_types=types,
         null_values=["", "NA"] if header.is_quoted else [""],
         strings_can_be_null=True,
         quoted_strings_can_be_null=False,
     )
     skip = int(extent is None)  # the header
+    final = None
     file.check()
     try:
         with pacsv.open_csv(
@@ -107,10 +113,25 @@ def text_batches(
             for table in rows:
                 table, skip = table.slice(skip), skip and not table.num_rows
                 if table.num_rows:
+                    final = table[last][-1]
                     yield dict(zip(names, table.columns)), table.num_rows
     except _ERRORS as error:
         raise _failure(file, error) from None
     file.check()
+    if final is not None and final.is_valid:
+        _refuse_open_quote(file, header, final.as_buffer().to_pybytes())
+
+
+def _refuse_open_quote(file: File, header: Header, cell: bytes) -> None:
+    """Arrow ends an open quote with the file, so the last cell may hide many rows."""
+    lines = cell.splitlines()
+    separators = len(header.names) - 1
+    if len(lines) > 1 and lines[-1].count(header.separator.encode()) == separators:
+        start = lines[0][:40].decode(errors="replace")
+        raise DataError(
+            f"In {file.name}, the quote before {start!r} is never closed, and takes in "
+            "the rows after it. Close or remove that quote."
+        )
 
 
 def _failure(file: File, error: Exception) -> Error:

@@ -32,6 +32,7 @@ _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
 _FORMS = {
     "padded": r"[-+]?0\d+",
     "integer": r"\+?\d+|-\d+",
+    "grouped": r"-?[1-9]\d?\d?\.\d{3}",
     "number": _NUMBER,
     "boolean": "(?i:true|false)",
     "date": _DAY,
@@ -41,7 +42,8 @@ _FORMS = {
     r"([eE][-+]?\d+)?\s?[-%$€£¥)]?",
     "text": "(?s:.*)",
 }
-_NUMERIC = {"padded", "integer", "negative", "unsigned", "long", "number", "spelled"}
+_NUMERIC = {"padded", "integer", "negative", "unsigned", "long"}
+_NUMERIC |= {"grouped", "number", "spelled"}
 _TIMES = {"date", "clock", "zoned"}
 
 
@@ -91,8 +93,8 @@ class Evidence:
         self.name, self.is_label, self.fitted = name, is_label, fitted
         self.forms: dict[str, Example] = {}
 
-    def add(self, texts: pa.Array, span: Span) -> None:
-        """Take in some more values."""
+    def add(self, texts: pa.Array, span: Span, separator: str) -> None:
+        """Take in some more values, of a file with this separator."""
         if self.fitted == "text" or (self.is_label and "text" in self.forms):
             return
         if "number" in self.forms and not self.is_label and _cast(texts, pa.float64()):
@@ -107,6 +109,8 @@ class Evidence:
         for form, pattern in _FORMS.items():
             if not len(left):
                 break
+            if form == "grouped" and separator != ";":  # the sign of decimal commas
+                continue
             matches = pc.match_substring_regex(left, f"^({pattern})$")
             if not matches.true_count:
                 continue
@@ -139,13 +143,20 @@ class Evidence:
     def _numeric(self, as_label: bool, strict: bool) -> pa.DataType:
         forms = set(self.forms)
         too_long = "long" in forms or {"negative", "unsigned"} <= forms
-        if as_label and (too_long or forms & {"padded", "spelled"}):
+        unclear = "grouped" in forms and "number" not in forms
+        if as_label and (too_long or unclear or forms & {"padded", "spelled"}):
             return pa.string()
+        if unclear:
+            raise DataError(
+                f"Column {self.name!r} holds {self.forms['grouped']}, whose point may "
+                "mark thousands in a file with semicolons. Save the file with commas "
+                "between its columns, and without marks for thousands."
+            )
         if "padded" in forms and strict and not self.fitted and "number" not in forms:
             raise DataError(
                 f"Column {self.name!r} holds {self.forms['padded']}, which may be a "
-                f"code or a number. Write C({self.name}) for codes, or save the numbers "
-                "without leading zeros."
+                f"code or a number. Write C({self.name}) for codes, or save the "
+                "numbers without leading zeros."
             )
         if too_long or "number" in forms:
             return pa.float64()
@@ -156,9 +167,9 @@ class Evidence:
         factor = "" if self.fitted else f", or write C({self.name}) if it is a factor"
         if "formatted" in forms:
             return DataError(
-                f"Column {self.name!r} holds {forms['formatted']}, which is not a plain "
-                "number or date. Save numbers as 1234.5, with a decimal point and no "
-                f"units, and dates as 2024-01-31{factor}."
+                f"Column {self.name!r} holds {forms['formatted']}, which is not a "
+                "plain number or date. Save numbers as 1234.5, with a decimal point "
+                f"and no units, and dates as 2024-01-31{factor}."
             )
         usual = [form for form in forms if form in _NUMERIC | _TIMES]
         if not usual:
@@ -179,7 +190,10 @@ def _details(form: str, found: pa.Array) -> list[tuple[str, str]]:
     patterns = {}
     if form in ("integer", "padded"):
         patterns = {"negative": "^-", "spelled": r"^\+"}
-    elif form == "number":  # as codes, 1.10 is not 1.1, and 1E3 is not 1000
+    elif form in (
+        "grouped",
+        "number",
+    ):  # as codes, 1.10 is not 1.1, and 1E3 is not 1000
         patterns = {"spelled": r"\.\d+0$|^[-+]?0\d|^\+|E|\d{16}\."}
     elif form in ("clock", "zoned"):
         patterns = {"nanoseconds": r"\.\d{7}"}

@@ -46,7 +46,7 @@ class Footer(NamedTuple):
 
 
 def open_reader(source: pa.NativeFile, **options: Any) -> pq.ParquetReader:
-    """Arrow's reader, without `ParquetFile`'s set-up or the cache that never shrinks."""
+    """Arrow's reader, without `ParquetFile`'s set-up, or a cache that only grows."""
     reader = pq.ParquetReader()
     # In nanoseconds, Spark's timestamps would wrap silently after the year 2262.
     reader.open(

@@ -158,6 +158,7 @@ def _from_pandas(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         kinds = sorted({type(value).__name__ for value in values[~pd.isna(values)]})
+        kinds = kinds or [str(values.dtype)]
         raise DataError(
             f"Column {name!r} holds values of type {', '.join(kinds)} that do not make "
             f"one column of numbers or text: {error}. Convert it with astype."

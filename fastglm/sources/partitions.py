@@ -34,7 +34,9 @@ def _typed(name: str, files: Sequence[File], fitted: Kind | None) -> pa.Array:
         return pa.nulls(len(texts))
     if fitted == "text":
         return texts
-    whole = all(_PRINTS_BACK.fullmatch(text) for text in set(spelled) - {None})
+    whole = all(
+        _PRINTS_BACK.fullmatch(text) for text in set(spelled) if text is not None
+    )
     candidates = [pa.int64(), pa.uint64()] if whole or fitted == "integer" else []
     if fitted is not None:
         candidates += [TYPE_OF_KIND["number" if fitted == "integer" else fitted]]
@@ -46,8 +48,8 @@ def _typed(name: str, files: Sequence[File], fitted: Kind | None) -> pa.Array:
     if fitted is None:
         return texts
     raise DataError(
-        f"The partition key {name!r} was of kind {fitted} in the fit, but is not in the "
-        f"folders around {files[0].name}: {reason}. Rename that folder."
+        f"The partition key {name!r} was of kind {fitted} in the fit, but is not in "
+        f"the folders around {files[0].name}: {reason}. Rename that folder."
     )
 
 

@@ -59,7 +59,7 @@ def _passes(test: Expr, arrays: Mapping[str, pa.Array]) -> Mask:
 
 
 def _by_bounds(test: Expr, bounds: Mapping[str, Bounds]) -> tuple[Mask, Mask] | None:
-    """The verdict on a column's comparison with a constant, by the filter's own rules."""
+    """The verdict on a column compared with a constant, by the filter's own rules."""
     if not isinstance(test, Call) or test.name not in (*_MIRRORED, "in"):
         return None
     symbol, (column, constant) = test.name, test.args

@@ -91,8 +91,11 @@ class Fetched(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def read(self, size: int = -1) -> bytes:
+        return self.read_buffer(self._size if size < 0 else size).to_pybytes()
+
     def read_buffer(self, size: int) -> pa.Buffer:
-        """What Arrow calls in place of `read`, which saves a copy."""
+        """The next bytes. Arrow prefers this to `read`, as it saves a copy."""
         end = min(self._position + size, self._size)
         parts = []
         while self._position < end:

@@ -156,12 +156,7 @@ class File(NamedTuple):
         """The file, for random access."""
         if not self.store.is_remote:
             return pa.OSFile(self.path)
-        import pyarrow.dataset as ds
-
-        # A fragment takes the known size, which saves the request that asks for it.
-        system = self.store.root[0]
-        form = ds.ParquetFileFormat()
-        return form.make_fragment(self.path, system, file_size=self.size).open()
+        return self.store.root[0].open_input_file(self.path)
 
     def check(self) -> None:
         """Raise unless the file is still the one that was listed."""

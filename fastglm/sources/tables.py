@@ -70,6 +70,8 @@ def open_table(data: Any, request: Request) -> Source:
         return _open_dask(data, request, names)
     if _is(data, "polars", "LazyFrame"):
         return _open_query(data, request, names)
+    if _is(data, "pyarrow.dataset", "InMemoryDataset"):
+        data = data.to_table(columns=list(request.needed))
     if _is(data, "pyarrow.dataset", "Dataset"):
         return _open_dataset(data, request)
     whole = _frame(data)
@@ -295,7 +297,7 @@ def _open_dataset(data: Any, request: Request) -> Source:
         DatasetChunk([parts[i] for i in run], data.schema, request.name, layout)
         for run in even_runs([1] * len(parts), CHUNKS_PER_THREAD * request.threads)
     ]
-    paths = [file.path for _, _, file in parts if file] or getattr(data, "files", ())
+    paths = [file.path for _, _, file in parts if file] or getattr(data, "files", [])
     return request.source(layout, chunks, None, paths)
 
 
