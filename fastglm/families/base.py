@@ -195,9 +195,10 @@ class Family:
     ) -> np.ndarray:
         """The limit of `eta + t * move` as `t` grows, where `which` margins say so."""
         low, high = self.function.ends
+        high = math.inf if high is None else high
         which = np.abs(move) > MOVED if which is None else which
-        limit = np.where(move < 0, low, math.inf if high is None else high)
-        return np.where(which, limit, eta)
+        fresh = (eta != low) & (eta != high)  # an earlier limit is infinitely farther
+        return np.where(which & fresh, np.where(move < 0, low, high), eta)
 
 
 @dataclass(frozen=True)
@@ -221,9 +222,10 @@ class VarianceFamily(Family):
         link = self.function
         mu = link.mean(eta)
         loss = self.half_deviance(y[0], mu[0])
-        if link.ends[0] is None and mu.min() <= self.bounds[0]:
-            loss = np.full(loss.shape, np.nan)
         error, rise, variance = mu - y, link.slope(eta, mu), self.variance(mu)
+        low = self.bounds[0]
+        if link.ends[0] is None and (mu.min() <= low or np.isnan(rise).any()):
+            loss = np.full(loss.shape, np.nan)
         natural = rise is variance or self.quadratic  # the ratio is exactly one
         ratio = 1.0 if natural else _over(rise, variance)
         slope = error if natural else error * ratio

@@ -129,7 +129,7 @@ class NegativeBinomial(VarianceFamily):
         The second result is the change in `stirling_errors` from theta to `y + theta`.
         """
         errors = stirling_errors(y + self._theta)
-        errors -= stirling_errors(np.array([self._theta]))
+        errors -= stirling_errors(np.array(self._theta, ndmin=y.ndim))
         return 0.5 * log1p(y / self._theta) - errors[0], errors
 
     def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:

@@ -36,6 +36,7 @@ class Link:
             return self.exact_tails(eta)
         p = self.mean(eta)
         slope = self.slope(eta, p)
+        p = p + 0 * slope  # NaN outside the link's range
         return log(p), log1p(-p), slope / p, slope / (1 - p)
 
 
