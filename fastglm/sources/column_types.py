@@ -21,6 +21,11 @@ TYPE_OF_KIND: dict[Kind | None, pa.DataType] = {
     "time": pa.timestamp("us"),
 }
 
+# The ids of types that are computed on as they are stored.
+_READY = {
+    t.id for t in (pa.float64(), pa.float32(), pa.int64(), pa.int32(), pa.bool_())
+}
+
 # A column's stored types, each with the name of a file that has it.
 Sightings = Mapping[pa.DataType, str]
 
@@ -47,6 +52,8 @@ def _kind(stored: pa.DataType) -> Kind | None:
 
 def in_doubt(seen: Collection[pa.DataType], fitted: Kind | None) -> bool:
     """Whether the common type depends on the values, for which see `effective`."""
+    if len(seen) == 1 and fitted is None:
+        return any(_is_whole_decimal(kind) and kind.precision > 18 for kind in seen)
     stored = [plain(kind) for kind in seen if not types.is_null(plain(kind))]
     kinds = {_kind(kind) for kind in stored} | ({fitted} if fitted else set())
     return (
@@ -71,6 +78,8 @@ def effective(stored: pa.DataType, empty: bool, ends: Collection[Any]) -> pa.Dat
 
 def unify(name: str, seen: Sightings, fitted: Kind | None = None) -> pa.DataType:
     """The type in which a column is computed on. `fitted` is its kind in the fit."""
+    if len(seen) == 1 and (only := next(iter(seen))).id in _READY:
+        return only
     seen = {kind: file for kind, file in seen.items() if not types.is_null(plain(kind))}
     if not seen:
         return TYPE_OF_KIND[fitted]

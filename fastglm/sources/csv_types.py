@@ -26,6 +26,7 @@ _MISSING = [
 _MISSING += ["NaT", "\\N"]
 
 _DAY = r"\d{4}-\d\d-\d\d"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _CLOCK = _DAY + r"[T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?"
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
 # The first form that matches is a value's form.
@@ -39,7 +40,8 @@ _FORMS = {
     "clock": _CLOCK,
     "zoned": _CLOCK + r"(Z|[-+]\d\d(:?\d\d)?)",
     "formatted": r"[-+−–(]?\s?[$€£¥]?[-−]?[.,]?\d[\d.,'’/:\x{a0}\x{202f} ]*"
-    r"([eE][-+]?\d+)?\s?[-%$€£¥)]?",
+    r"([eE][-+]?\d+)?\s?[-%$€£¥)]?"
+    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?, \d{{4}}|\d\d?-\d\d?-\d{{4}}",
     "text": "(?s:.*)",
 }
 _NUMERIC = {"padded", "integer", "negative", "unsigned", "long"}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,20 +27,20 @@ class Frame(ABC):
         """The columns' names."""
 
     @abstractmethod
-    def select(self, names: Sequence[str]) -> Self:
+    def select(self, names: Sequence[str]) -> "Frame":
         """A view of these columns."""
 
     @abstractmethod
     def column(self, name: str) -> pa.Array | pa.ChunkedArray:
         """A column as Arrow holds it, which may be a copy."""
 
-    def slice(self, start: int, rows: int) -> Self:
+    def slice(self, start: int, rows: int) -> "Frame":
         """A view of these rows."""
         return type(self)(self.table.slice(start, rows))
 
     def types(self, name: str) -> set[pa.DataType]:
         """The Arrow types that parts of a column convert to."""
-        return {self.slice(0, 0).column(name).type}
+        return {self.select([name]).slice(0, 0).column(name).type}
 
     def scan(self, name: str) -> Iterator[pa.Array | pa.ChunkedArray]:
         """A whole column, a part at a time."""
@@ -63,7 +63,7 @@ class ArrowFrame(Frame):
     def names(self) -> list[str]:
         return self.table.column_names
 
-    def select(self, names: Sequence[str]) -> Self:
+    def select(self, names: Sequence[str]) -> "Frame":
         return type(self)(self.table.select(list(names)))
 
     def column(self, name: str) -> pa.ChunkedArray:
@@ -81,7 +81,7 @@ class PolarsFrame(Frame):
     def names(self) -> list[str]:
         return self.table.columns
 
-    def select(self, names: Sequence[str]) -> Self:
+    def select(self, names: Sequence[str]) -> "Frame":
         return type(self)(type(self.table)([self.table.get_column(n) for n in names]))
 
     def column(self, name: str) -> pa.Array:
@@ -104,31 +104,47 @@ class PandasFrame(Frame):
     def names(self) -> list[str]:
         return [str(name) for name in self.table.columns]
 
-    def select(self, names: Sequence[str]) -> Self:
-        import pandas as pd
+    def select(self, names: Sequence[str]) -> "PandasColumns":
+        labels = dict(zip(self.names, self.table.columns, strict=True))
+        return PandasColumns({n: self.table[labels[n]].array for n in names}, len(self))
 
-        places = {name: place for place, name in enumerate(self.names)}
-        index = pd.RangeIndex(len(self))
-        columns = {n: self.table.iloc[:, places[n]].set_axis(index) for n in names}
-        return type(self)(pd.DataFrame(columns, index, copy=False))
+    def column(self, name: str) -> pa.Array | pa.ChunkedArray:
+        return self.select([name]).column(name)
 
-    def slice(self, start: int, rows: int) -> Self:
-        if start == 0 and rows >= len(self):
-            return self
-        return type(self)(self.table.iloc[start : start + rows])
+
+class PandasColumns(Frame):
+    """pandas' arrays by name, which are far cheaper to slice than a data frame."""
+
+    def __init__(self, table: dict[str, Any], rows: int) -> None:
+        self.table, self.rows = table, rows
+
+    def __len__(self) -> int:
+        return self.rows
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.table)
+
+    def select(self, names: Sequence[str]) -> "PandasColumns":
+        return PandasColumns({name: self.table[name] for name in names}, self.rows)
+
+    def slice(self, start: int, rows: int) -> "PandasColumns":
+        stop = min(start + rows, self.rows)
+        views = {name: array[start:stop] for name, array in self.table.items()}
+        return PandasColumns(views, stop - start)
 
     def types(self, name: str) -> set[pa.DataType]:
         import pandas as pd
 
-        series = self.table[name]
-        if series.dtype != object:
-            return {_from_pandas(name, series.array[:0]).type}
-        if pd.api.types.infer_dtype(series) == "string":
+        array = self.table[name]
+        if array.dtype.name != "object":
+            return {_from_pandas(name, array[:0]).type}
+        if pd.api.types.infer_dtype(np.asarray(array)) == "string":
             return {pa.string()}
-        return {array.type for array in self.scan(name)}
+        return {part.type for part in self.scan(name)}
 
     def column(self, name: str) -> pa.Array | pa.ChunkedArray:
-        return _from_pandas(name, self.table[name].array)
+        return _from_pandas(name, self.table[name])
 
 
 def _from_pandas(name: str, values: Any) -> pa.Array | pa.ChunkedArray:

@@ -1,7 +1,7 @@
 """Opening Parquet files: read the footers, agree on types, prune, and cut chunks."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate, compress
+from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from fastglm.sources.pruning import Bounds, survivors
 from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import File
 
+FILES_PER_TASK = 64
+
 Seen = dict[str, dict[pa.DataType, str]]
 
 
@@ -31,12 +33,22 @@ class _Group(NamedTuple):
 
 
 def read_footers(
-    files: Sequence[File], reader: FooterReader, watched: Collection[str] = ()
+    files: Sequence[File],
+    reader: FooterReader,
+    watched: Collection[str] = (),
+    threads: int = 1,
 ) -> Iterator[Footer]:
     """The files' footers in order; remote ones are fetched at the same time."""
     if len(files) > 1 and files[-1].store.is_remote:
         return in_parallel(lambda file: reader.read(file, watched), files)
-    return (reader.read(file, watched) for file in files)
+    if threads == 1 or len(files) <= FILES_PER_TASK:
+        return (reader.read(file, watched) for file in files)
+
+    def read(first: int) -> list[Footer]:
+        return [reader.read(f, watched) for f in files[first : first + FILES_PER_TASK]]
+
+    runs = in_parallel(read, range(0, len(files), FILES_PER_TASK), threads)
+    return chain.from_iterable(runs)
 
 
 def open_parquet(
@@ -89,7 +101,13 @@ def _footers(
 
     def read(numbers: Sequence[int]) -> dict[int, Footer]:
         chosen = [files[number] for number in numbers]
-        return dict(zip(numbers, read_footers(chosen, reader, compared), strict=True))
+        return dict(
+            zip(
+                numbers,
+                read_footers(chosen, reader, compared, request.threads),
+                strict=True,
+            )
+        )
 
     footers = read(partitions.passing(len(files), keys, request) or [0])
     for shape in {

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from fastglm.sources.storage import File
 # Without a buffer, Arrow loads each column of a row group whole.
 BUFFER_BYTES = 64 * 2**10
 PREFETCH_BYTES = 256 * 2**20
+LEAST_BLOCK_BYTES = 256 * 2**10
 
 
 class Part(NamedTuple):
@@ -72,15 +73,16 @@ class ParquetChunk(SelfContained):
             file.check()
             try:
                 with file.open() as handle:
-                    buffer = (
-                        BUFFER_BYTES
-                        if file.size > memory // 8 or part.rows > limit
-                        else 0
-                    )
+                    is_large = file.size > memory // 8 or part.rows > limit
+                    coded, metadata = part.shape.text_leaves, None
+                    if is_large and coded:
+                        metadata = open_reader(handle).metadata
+                        coded = _coded_leaves(metadata, part)
                     reader = open_reader(
                         handle,
-                        read_dictionary=part.shape.text_leaves,
-                        buffer_size=buffer,
+                        metadata=metadata,
+                        read_dictionary=coded,
+                        buffer_size=BUFFER_BYTES if is_large else 0,
                     )
                     yield from self._decode(reader, part, memory, parallel)
             except READ_ERRORS as error:
@@ -112,7 +114,7 @@ class ParquetChunk(SelfContained):
             for fetch, futures in remote.ahead(fetches, cost, request, budget):
                 file = fetch.part.file
                 try:
-                    reader = _reader(fetch, [f.result() for f in futures], budget)
+                    reader = _reader(fetch, [f.result() for f in futures], budget, pool)
                     yield from self._decode(reader, fetch.part, memory, parallel)
                 except READ_ERRORS as error:
                     raise file.failure(error, "Parquet") from None
@@ -169,6 +171,21 @@ def repeated(value: pa.Scalar, rows: int) -> pa.Array:
     return pa.DictionaryArray.from_arrays(codes, pa.repeat(value, 1), safe=False)
 
 
+def _coded_leaves(metadata: pq.FileMetaData, part: Part) -> tuple[int, ...]:
+    """The text columns that are stored as codes, of about 2 bytes a row at most.
+
+    Asked for a dictionary of the others, Arrow would gather every value of the row
+    group and copy them all for each batch. They are encoded batch by batch instead.
+    """
+    groups = [metadata.row_group(index) for index in part.groups]
+    bounds = [(g, 2.5 * g.num_rows + 2**20) for g in groups if g.num_rows > 16_384]
+    return tuple(
+        leaf
+        for leaf in part.shape.text_leaves
+        if all(g.column(leaf).total_uncompressed_size < most for g, most in bounds)
+    )
+
+
 def _ragged_width(metadata: pq.FileMetaData, part: Part) -> float:
     """The stored bytes in a row of the columns whose width the type does not tell."""
     if not part.shape.ragged_leaves or part.rows <= 16_384:
@@ -218,18 +235,26 @@ def _ranges(
             yield start, min(start + column.total_compressed_size, tail)
 
 
-def _reader(fetch: _Fetch, contents: list[bytes], budget: int) -> pq.ParquetReader:
+def _reader(
+    fetch: _Fetch, contents: list[bytes], budget: int, pool: ThreadPoolExecutor
+) -> pq.ParquetReader:
     """A reader on the fetched ranges. A row group too large to fetch is streamed."""
-    part = fetch.part
-    held = [
-        (start, data) for (start, _), data in zip(fetch.ranges, contents, strict=True)
-    ]
-    share = budget // max(len(part.shape.leaves), 1)
+    part, size = fetch.part, fetch.part.file.size
+    if contents:
+        held = zip((start for start, _ in fetch.ranges), contents, strict=True)
+        source = in_part(fetch.handle, size, [*held, fetch.tail])
+    else:
+        groups = map(fetch.metadata.row_group, part.groups)
+        lanes = [
+            r for g in groups for r in _ranges(g, part.shape.leaves, fetch.tail[0])
+        ]
+        share = budget // (2 * max(len(part.shape.leaves), 1))
+        block = min(max(share, LEAST_BLOCK_BYTES), remote.REQUEST_BYTES)
+        streamed = remote.Streamed(fetch.handle, size, fetch.tail, lanes, block, pool)
+        source = pa.PythonFile(streamed, "r")
     return open_reader(
-        in_part(fetch.handle, part.file.size, [*held, fetch.tail]),
+        source,
         metadata=fetch.metadata,
-        read_dictionary=part.shape.text_leaves,
-        buffer_size=0
-        if held
-        else min(max(share, 2**20), remote.REQUEST_BYTES, part.file.size),
+        read_dictionary=_coded_leaves(fetch.metadata, part),
+        buffer_size=0 if contents else BUFFER_BYTES,
     )

@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 @contextmanager
-def connections() -> Iterator[ThreadPoolExecutor]:
+def connections(count: int = CONNECTIONS) -> Iterator[ThreadPoolExecutor]:
     """Threads for requests; those that have not started are dropped at the end."""
-    pool = ThreadPoolExecutor(CONNECTIONS, "fastglm-storage")
+    pool = ThreadPoolExecutor(count, "fastglm-storage")
     try:
         yield pool
     finally:
@@ -45,14 +45,16 @@ def ahead(
         yield started.popleft()[1]
 
 
-def in_parallel(function: Callable[[S], T], items: Iterable[S]) -> Iterator[T]:
+def in_parallel(
+    function: Callable[[S], T], items: Iterable[S], threads: int = CONNECTIONS
+) -> Iterator[T]:
     """As `map`, with a bounded number of calls under way at once."""
-    with connections() as pool:
+    with connections(threads) as pool:
 
         def start(item: S) -> Future[T]:
             return pool.submit(function, item)
 
-        for future in ahead(items, lambda _: 1, start, 4 * CONNECTIONS):
+        for future in ahead(items, lambda _: 1, start, 4 * threads):
             yield future.result()
 
 
@@ -99,16 +101,57 @@ class Fetched(io.RawIOBase):
         end = min(self._position + size, self._size)
         parts = []
         while self._position < end:
-            index = bisect_right(self._starts, self._position) - 1
-            start, content = self._ranges[index] if index >= 0 else (0, b"")
-            part = memoryview(content)[self._position - start : end - start]
-            if not part:
-                stop = min([end, *self._starts[index + 1 : index + 2]])
-                part = memoryview(
-                    self._file.read_at(stop - self._position, self._position)
-                )
-            if not part:
+            if not (part := self._some(self._position, end)):
                 raise OSError("The file ended early")
             parts.append(part)
             self._position += len(part)
         return pa.py_buffer(parts[0] if len(parts) == 1 else b"".join(parts))
+
+    def _some(self, start: int, end: int) -> memoryview:
+        """Bytes from `start`, perhaps not up to `end`."""
+        index = bisect_right(self._starts, start) - 1
+        first, content = self._ranges[index] if index >= 0 else (0, b"")
+        if part := memoryview(content)[start - first : end - first]:
+            return part
+        stop = min([end, *self._starts[index + 1 : index + 2]])
+        return memoryview(self._file.read_at(stop - start, start))
+
+
+class Streamed(Fetched):
+    """A remote file in which each lane, a column's (start, end), is read forwards.
+
+    Each lane holds the block that is being read, and has the next one on its way.
+    """
+
+    def __init__(
+        self,
+        file: pa.NativeFile,
+        size: int,
+        tail: tuple[int, bytes],
+        lanes: Sequence[tuple[int, int]],
+        block: int,
+        pool: ThreadPoolExecutor,
+    ) -> None:
+        super().__init__(file, size, [tail])
+        self._lanes, self._block, self._pool = sorted(lanes), block, pool
+        self._blocks: dict[int, Future[bytes]] = {}
+        for start, end in self._lanes:
+            self._request(start, end)
+
+    def _request(self, start: int, end: int) -> None:
+        if start < end and start not in self._blocks:
+            size = min(self._block, end - start)
+            self._blocks[start] = self._pool.submit(self._file.read_at, size, start)
+
+    def _some(self, start: int, end: int) -> memoryview:
+        index = bisect_right(self._lanes, start, key=lambda lane: lane[0]) - 1
+        if index < 0 or start >= self._lanes[index][1]:
+            return super()._some(start, end)
+        origin, limit = self._lanes[index]
+        first = start - (start - origin) % self._block
+        self._request(first, limit)
+        self._request(first + self._block, limit)
+        content = memoryview(self._blocks[first].result())
+        if end >= first + len(content):
+            del self._blocks[first]
+        return content[start - first : end - first]

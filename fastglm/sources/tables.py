@@ -159,12 +159,7 @@ def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
     ]
     partitions = data.to_delayed()
     sample = PandasFrame(data._meta).select(request.needed)
-    unsure = [
-        name
-        for name, dtype in sample.table.dtypes.items()
-        if dtype == "object"
-        or (dtype == "category" and not _are_known(dtype.categories))
-    ]
+    unsure = [name for name, array in sample.table.items() if _is_vague(array.dtype)]
     stored = {name: sample.types(name) for name in request.needed}
     for partition in partitions:  # only the values tell these columns' types
         if not unsure:
@@ -172,7 +167,7 @@ def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
         frame = PandasFrame(partition.compute()).select(unsure)
         for name in frame.names:
             stored[name] = set()
-            if frame.table[name].notna().any():
+            if not frame.table[name].isna().all():
                 stored[name] = {_widest(kind) for kind in frame.types(name)}
                 unsure.remove(name)
     seen = {name: dict.fromkeys(kinds, request.name) for name, kinds in stored.items()}
@@ -184,8 +179,10 @@ def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
     return request.source(layout, chunks, None)
 
 
-def _are_known(categories: Any) -> bool:
-    return len(categories) > 0 and "__UNKNOWN_CATEGORIES__" not in categories
+def _is_vague(dtype: Any) -> bool:
+    if dtype.name != "category":
+        return dtype.name == "object"
+    return not len(dtype.categories) or "__UNKNOWN_CATEGORIES__" in dtype.categories
 
 
 def _widest(kind: pa.DataType) -> pa.DataType:

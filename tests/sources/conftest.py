@@ -16,13 +16,13 @@ from fastglm.sources import open_source, resolve_filesystem
 def read():
     """Read an input as a worker would: through pickled chunks."""
 
-    def read(data, columns, memory=2**26, threads=2, **options):
+    def read(data, columns, memory=2**26, threads=2, parallel=False, **options):
         source = open_source(data, columns, threads=threads, **options)
         batches = []
         for chunk in source.chunks:
             if chunk.needs is not None:
                 chunk = chunk.given(chunk.needs.compute())
-            batches += pickle.loads(pickle.dumps(chunk)).batches(memory)
+            batches += pickle.loads(pickle.dumps(chunk)).batches(memory, parallel)
         for batch in batches:
             assert batch.table.num_rows == batch.kept.num_rows > 0
             assert batch.table.schema.names == list(columns)

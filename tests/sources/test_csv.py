@@ -54,6 +54,7 @@ def test_ways_to_save_a_file_agree(save, read, content):
         ("x,g\n1,a\nten,b\n", "'ten'.*row 2"),
         ("x,g\n5%,a\n", "'5%'"),
         ("x,g\n01/02/2024,a\n", "2024-01-31"),
+        ("x,g\n2 Jan 2024,a\n", "2024-01-31"),
         ("x,g\n007,a\n", r"C\(x\)"),
         ("x,g\n2024-02-31,a\n", "2024-02-31"),
         ("Sales\nx,g\n1,a\n", "title"),

@@ -48,6 +48,13 @@ def test_one_large_row_group_streams(lake):
     assert peak - before < x.nbytes / 4
 
 
+def test_a_dictionary_of_ids_does_not_grow_along_its_row_group(lake, read):
+    ids = pa.array(np.arange(300_000)).cast(pa.string())
+    result = read(lake({"id": ids}), ["id"], memory=2**20)
+    assert result.values["id"] == ids.to_pylist()
+    assert all(len(b.table["id"].dictionary) <= len(b.table) for b in result.batches)
+
+
 def test_no_rows_is_an_error(lake, read):
     with pytest.raises(DataError, match="no rows"):
         read(lake({"x": pa.array([], "int8")}), ["x"])

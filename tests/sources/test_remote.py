@@ -35,9 +35,9 @@ def test_large_files_give_their_rows_under_any_budget(
     s3, read, monkeypatch, memory, group
 ):
     monkeypatch.setattr(remote, "REQUEST_BYTES", 300_000)
-    columns = dict(zip("abc", np.random.default_rng(0).random((3, 60_000))))
+    columns = dict(zip("abc", np.random.default_rng(0).random((3, 90_000))))
     s3.put("t.parquet", columns, row_group_size=group)
-    values = read(at(s3, "t.parquet"), ["c", "a"], memory).values
+    values = read(at(s3, "t.parquet"), ["c", "a"], memory, parallel=True).values
     assert values == {name: columns[name].tolist() for name in "ca"}
 
 
