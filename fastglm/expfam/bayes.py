@@ -126,7 +126,7 @@ def _check(formula: Formula) -> None:
 
 
 def _listed(names: Sequence[str], which: np.ndarray) -> str:
-    chosen = [names[at] for at in np.flatnonzero(which)]
+    chosen = [name for name, wanted in zip(names, which) if wanted]
     return ", ".join(chosen[:10] + ["..."] * (len(chosen) > 10))
 
 

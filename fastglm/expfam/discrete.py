@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -117,7 +117,7 @@ class Poisson(Distribution):
 class _Trials(Distribution):
     """Trials that fall into classes. `T` counts each but the first, the reference."""
 
-    _tally = Trials
+    _tally: ClassVar[type[Totals]] = Trials
     _needs = "at least one trial"
 
     @property

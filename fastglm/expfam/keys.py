@@ -16,10 +16,10 @@ Keys = tuple[pa.Array, ...]
 
 
 class Grouping(NamedTuple):
-    """The group of each row, and the key of each of the `count` groups."""
+    """The group of each row, and the key of each of the `groups`."""
 
     codes: np.ndarray
-    count: int
+    groups: int
     keys: Keys
 
 
