@@ -70,9 +70,8 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
             f"{suggestion(str(likelihood), _LIKELIHOODS)} "
             f"The likelihoods are {', '.join(_LIKELIHOODS)}."
         )
-    parsed = parse_formula(
-        formula, column_names(data) if needs_columns(formula) else ()
-    )
+    available = column_names(data) if needs_columns(formula) else ()
+    parsed = parse_formula(formula, available)
     _check(parsed)
     variables = tuple(term.variables[0] for term in parsed.terms)
     job = Job(*_LIKELIHOODS[likelihood], variables, parsed.response)
@@ -96,7 +95,7 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     rows = tally.weight.sum()
     return implied_model(
         formula,
-        kinds,
+        {name: kinds[name] for name in available or kinds if name in kinds},  # for "."
         classes,
         intercepts + np.log(tally.weight / rows),
         slopes,

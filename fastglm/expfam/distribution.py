@@ -12,6 +12,8 @@ from fastglm.errors import ArgumentError, DataError
 from fastglm.expfam.parameters import TRIALS, VECTOR, Parameters, brief, checked
 from fastglm.expfam.tallies import Tally
 
+_LARGEST = 1e150  # so that squares are finite too
+
 # Which cells, or which whole rows, meet a condition of the support; and its wording.
 Condition = tuple[np.ndarray, str]
 
@@ -199,8 +201,8 @@ class Distribution(Parameters):
     @classmethod
     def _fault(cls, values: np.ndarray) -> Fault | None:
         """The first value that breaks a condition of the support, if any does."""
-        if not (finite := np.isfinite(values)).all():
-            return _first(finite, "finite numbers")
+        if not -_LARGEST < values.min(initial=0) <= values.max(initial=0) < _LARGEST:
+            return _first(np.abs(values) < _LARGEST, "finite numbers below 1e150")
         for holds, wording in cls._support(values):
             if not holds.all():
                 return _first(holds, wording)

@@ -217,6 +217,7 @@ def test_weights_may_be_an_odd_name_or_an_expression_of_filtered_rows(lake):
         ("Poisson", [1], [2.5], "x0 is 2.5 .* whole"),
         ("Gamma", [1], [0], "x0 is 0.0 .* above 0"),
         ("Beta", [0.5], [1], "x0 is 1.0 .* below 1"),
+        ("Normal", [1], [-1e200], "below 1e150"),
         ("Binomial", [1, 1], [3, -1], "x1 is -1.0"),
         ("MultivariateNormal", [1, 1], [3, np.inf], "x1 is inf"),
         ("Dirichlet", [0.5, 0.5], [0.5, 0.6], "x0 is 0.5, x1 is 0.6 .* sum to 1"),
