@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastglm.design.formula import Formula, needs_columns, parse_formula
+from fastglm.design.levels import encode
 from fastglm.errors import (
     ArgumentError,
     DataError,
@@ -23,6 +24,7 @@ from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.normal import Normal
 from fastglm.expfam.reading import Job
 from fastglm.expfam.tallies import Tally, Totals, Variances
+from fastglm.expressions import Column, unparse
 from fastglm.sources import column_names
 
 if TYPE_CHECKING:
@@ -94,9 +96,9 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
         warnings.warn(notice, FitWarning, stacklevel=2)
     rows = tally.weight.sum()
     return implied_model(
-        formula,
-        {name: kinds[name] for name in available or kinds if name in kinds},  # for "."
-        classes,
+        _written_out(parsed) if available else formula,
+        kinds,
+        encode(classes)[1],  # in the type that a fit gives its levels
         intercepts + np.log(tally.weight / rows),
         slopes,
         nobs=int(rows),
@@ -122,6 +124,15 @@ def _check(formula: Formula) -> None:
     for need, broken in faults.items():
         if broken:
             raise FormulaError(f"Naive Bayes needs {need}: {formula.text!r}.")
+
+
+def _written_out(formula: Formula) -> str:
+    """The formula with its columns in place of `.`, so that it needs no data."""
+    variables = (*formula.response, *(term.variables[0] for term in formula.terms))
+    response, *terms = (
+        unparse(v.expr) if v.expr == Column(v.name) else v.name for v in variables
+    )
+    return f"{response} ~ {' + '.join(terms)}"
 
 
 def _listed(names: Sequence[str], which: np.ndarray) -> str:

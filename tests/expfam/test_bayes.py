@@ -98,3 +98,32 @@ def test_what_naive_bayes_cannot_fit_is_refused_by_name(
 ):
     with pytest.raises(fastglm.Error, match=cause):
         naive_bayes(formula, lake(trees("gaussian", 2).assign(name="elm")), likelihood)
+
+
+def test_a_dot_stands_for_odd_names_beside_expressions(lake):
+    frame = trees("gaussian", 2)
+    data = lake(frame.assign(w=frame.w / 2).rename(columns={"u": "a b", "w": "c~d"}))
+    model = naive_bayes("kind ~ I(2 * `c~d`) + . - `c~d`", data)
+    assert_allclose(model.predict(data), bayes_rule(frame, "gaussian"), 1e-10)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["ash", "elm"],
+        [False, True],
+        [0, 1],
+        [3, 7],
+        [0.5, 1.5],
+        [-1, 2, 10],
+        list("abc"),
+    ],
+    ids=str,
+)
+def test_the_likeliest_class_is_spelled_as_in_the_data(lake, labels):
+    frame = trees("gaussian", len(labels))
+    shares = bayes_rule(frame, "gaussian")
+    best = shares.argmax(axis=1) if shares.ndim > 1 else (shares > 0.5).astype(int)
+    data = lake(frame.assign(kind=np.array(labels)[frame.kind]))
+    predicted = naive_bayes("kind ~ u + v + w", data).predict(data, kind="class")
+    assert predicted.tolist() == [labels[at] for at in best]
