@@ -1,5 +1,8 @@
 """Exact generalised linear models on data too big for memory."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fastglm.errors import (
     ConvergenceError,
     DataError,
@@ -10,13 +13,60 @@ from fastglm.errors import (
 )
 from fastglm.version import VERSION
 
+if TYPE_CHECKING:
+    from fastglm import expfam, families
+    from fastglm.fitting import fit
+    from fastglm.fitting.path import fit_path
+    from fastglm.model import Model
+    from fastglm.model.path import Path
+    from fastglm.model.saving import load
+    from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
+    from fastglm.sources import Dataset, dataset
+
 __version__ = VERSION
 
 __all__ = [
     "ConvergenceError",
     "DataError",
+    "Dataset",
+    "ElasticNet",
     "Error",
     "FitWarning",
     "FormulaError",
+    "GroupLasso",
+    "Lasso",
+    "Model",
+    "Path",
+    "Ridge",
     "TransientError",
+    "dataset",
+    "expfam",
+    "families",
+    "fit",
+    "fit_path",
+    "load",
 ]
+
+# The heavy names are imported on first use, so that the command line starts at once.
+_HOMES = {
+    "fitting": ("fit",),
+    "fitting.path": ("fit_path",),
+    "model": ("Model",),
+    "model.path": ("Path",),
+    "model.saving": ("load",),
+    "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
+    "sources": ("Dataset", "dataset"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("estimators", "expfam", "families"):
+        return importlib.import_module(f"fastglm.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fastglm.{home}"), name)
+    raise AttributeError(f"module 'fastglm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

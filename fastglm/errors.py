@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -43,6 +43,16 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     spellings = {name.casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.casefold(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+
+
+def choose(argument: str, value: object, choices: Sequence[str]) -> str:
+    """The value of an argument that must be one of some words."""
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ArgumentError(
+            f"{argument} is {listed} or {choices[-1]!r}, and not {value!r}."
+        )
+    return value
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,11 +1,11 @@
 """Splines, polynomials and scalings, all as piecewise polynomials."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fastglm.design.formula import Variable
-from fastglm.errors import FormulaError
+from fastglm.errors import DataError, FormulaError
 from fastglm.kernels.columns import piecewise
 
 
@@ -61,13 +61,6 @@ def quantile_levels(variable: Variable) -> np.ndarray:
     return np.linspace(0, 1, 2 if variable.breaks is not None else max(count, 2))
 
 
-def affine(origin: float, unit: float) -> Curve:
-    """`(x - origin) / unit`."""
-    return Curve(
-        np.array([origin]), np.array([[[1.0, 0.0]]]), np.zeros(1, np.intp), unit
-    )
-
-
 def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
     """The cubic B-splines, whose end pieces continue outside the range, as in R."""
     from scipy.interpolate import BSpline
@@ -108,12 +101,26 @@ def natural_spline(quantiles: np.ndarray) -> Curve:
     )
 
 
-def orthonormal(curve: Curve, gram: np.ndarray) -> Curve:
-    """The polynomials of rising degree that are orthonormal, given those of `curve`."""
-    table = np.linalg.solve(np.linalg.cholesky(gram), curve.table[0])
-    return Curve(
-        curve.starts, np.ascontiguousarray(table[None]), curve.first, curve.unit
-    )
+def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
+    """`poly`, `scale` or `center`, from rough polynomials and their sums of products."""
+    if variable.transform == "center":
+        slope, constant = rough.table[0, 1]
+        table = (
+            np.array([[1, (constant - gram[0, 1] / gram[0, 0]) / slope]]) * rough.unit
+        )
+        return replace(rough, table=table[None])
+    try:
+        lower = np.linalg.cholesky(gram)
+    except np.linalg.LinAlgError:
+        lower = 0 * gram
+    if (lower.diagonal() ** 2 <= 1e-14 * np.maximum(gram.diagonal(), gram[0, 0])).any():
+        raise DataError(
+            f"{variable.name} needs more distinct values than its degree. Lower the degree."
+        )
+    table = np.linalg.solve(lower, rough.table[0])  # orthonormal, as in R
+    if variable.transform == "scale":
+        table = table[1:] * np.sqrt(gram[0, 0] - 1)
+    return replace(rough, table=np.ascontiguousarray(table[None]))
 
 
 def rough_polynomials(x: np.ndarray, weight: np.ndarray, degree: int) -> Curve:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -125,11 +125,15 @@ class Factor:
     @cached_property
     def names(self) -> list[str]:
         """Each level as column names spell it."""
-        labels = self.labels.to_pylist()
-        if self.breaks is not None:
-            intervals = _intervals(self.variable, self.breaks)
-            return [intervals[at] for at in labels]
-        return [_spelled(label) for label in labels] + [OTHER] * self.pooled
+        return [*map(self.spell, self.labels.to_pylist()), *[OTHER] * self.pooled]
+
+    @cached_property
+    def _bands(self) -> list[str]:
+        return _intervals(self.variable, self.breaks) if self.breaks else []
+
+    def spell(self, label: Any) -> str:
+        """The name of a label."""
+        return self._bands[label] if self._bands else _spelled(label)
 
     def codes(self, labels: pa.Array) -> np.ndarray:
         """The level of each label, or -1 for one that the fit did not see."""
@@ -174,8 +178,8 @@ def learn_factor(
     most = int(np.argmax(sums[1] >= sums[1].max() * (1 - 1e-12)))
     factor = Factor(variable, labels, pooled, most * largest, sums[0], sums[1], breaks)
     if (
-        pooled
-        and OTHER in factor.names[:-1]
+        (pooled
+        and OTHER in factor.names[:-1])
         or (labels.null_count and factor.names.count(MISSING) > 1)
     ):
         raise DataError(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -180,6 +180,13 @@ class Design:
                 found += [(*column, product.term) for column in self._named(product)]
         names, places, terms = zip(*found) if found else ((), (), ())
         return Columns(list(names), np.array(places, int), np.array(terms, int))
+
+    def names_at(self, places: Sequence[int]) -> list[str]:
+        """The names of the columns at these places, in any predictor."""
+        if not len(places):
+            return []
+        chosen = np.isin(self.columns.places, np.array(places) % self.width)
+        return list(itertools.compress(self.columns.names, chosen))
 
     def _named(self, product: Product) -> Iterator[tuple[str, int]]:
         choices, within, across = [], product.cells, product.size

@@ -1,24 +1,35 @@
 """What to evaluate on each row, and where each value goes in `Rows`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastglm.design.formula import Formula, Key, Variable
+from fastglm.design.formula import Formula, Key, Variable, parse_key
 from fastglm.design.rows import Rows
-from fastglm.errors import FormulaError
-from fastglm.expressions import Call, Column, Expr, Kind, columns, result_kind, unparse
+from fastglm.errors import ArgumentError, FormulaError
+from fastglm.expressions import (
+    Call,
+    Column,
+    Expr,
+    Kind,
+    columns,
+    parse,
+    result_kind,
+    unparse,
+)
 from fastglm.families import Family
 from fastglm.families.base import Weights
 from fastglm.kernels.elementary import exp
+from fastglm.sources import column_names
 
 BINNED = ("cut", "qcut")
 CURVES = ("bs", "cr", "poly", "scale", "center")
 ABSORBED = "absorbed"
+MOST_KEYS = 5
 
 
 class Outcome(NamedTuple):
@@ -28,6 +39,39 @@ class Outcome(NamedTuple):
     offset: np.ndarray | None
     weight: np.ndarray | None
     weights: Weights
+
+
+def _bare(argument: str, text: object, data: Any) -> Column | None:
+    """The column that a text names as it stands, however odd the name is."""
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"{argument} names a column of the data, as text, and is not a "
+            f"{type(text).__name__}. Put the values in a column."
+        )
+    return Column(text) if text.isidentifier() or text in column_names(data) else None
+
+
+def named_expression(argument: str, text: str | None, data: Any) -> Variable | None:
+    """The variable of an argument that is a column or an expression."""
+    if text is None:
+        return None
+    return Variable(text, _bare(argument, text, data) or parse(text))
+
+
+def named_keys(
+    argument: str, texts: str | Sequence[str] | None, data: Any
+) -> tuple[Key, ...]:
+    """The distinct keys of an argument that is one column, or a list of them."""
+    listed = texts if isinstance(texts, list | tuple) else [texts] * (texts is not None)
+    if len(listed) > MOST_KEYS:
+        raise ArgumentError(f"{argument} takes at most {MOST_KEYS} columns.")
+    keys = (
+        Key(text, (column,))
+        if (column := _bare(argument, text, data))
+        else parse_key(text)
+        for text in listed
+    )
+    return tuple(dict.fromkeys(keys))
 
 
 @dataclass(frozen=True)
@@ -114,7 +158,7 @@ class Recipe:
             for part in key.parts:
                 result_kind(part, self.kinds)
         for variable in self.numbers:
-            kind = result_kind(variable.expr, self.kinds)
+            kind = self.kind(variable)
             if kind in ("text", "time"):
                 advice = "year(), month() or C()" if kind == "time" else "a number"
                 raise FormulaError(
@@ -146,10 +190,14 @@ class Recipe:
                 "and cancel. Remove it, or use it as a term."
             )
 
+    def kind(self, variable: Variable) -> Kind:
+        """What a variable's expression gives."""
+        return result_kind(variable.expr, self.kinds)
+
     def is_factor(self, variable: Variable) -> bool:
         """Whether a variable has levels."""
         if variable.transform is None:
-            return result_kind(variable.expr, self.kinds) == "text"
+            return self.kind(variable) == "text"
         return variable.transform in ("C", "i", *BINNED)
 
     @cached_property

@@ -113,6 +113,7 @@ class Engine:
         return self._memory
 
     def __enter__(self) -> Self:
+        self.cleanup.enter_context(np.errstate(all="ignore"))
         return self
 
     def __exit__(self, *details: object) -> None:

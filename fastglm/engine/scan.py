@@ -1,5 +1,6 @@
 """Repeated passes over one source, with a cache that stays within the budget."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -90,6 +91,10 @@ def _store(
     return list(items) if isinstance(value, list) else Shelf(items), None
 
 
+def _same(item: Any) -> Any:
+    return item
+
+
 def _nothing(results: list[None]) -> None:
     return None
 
@@ -108,12 +113,15 @@ def _even(items: Sequence[Any], count: int) -> list[Part]:
     return [Part(group, sum(map(len, group))) for group in groups]
 
 
-class Split:
-    """Passes over items that this process holds, in at most `tasks` tasks."""
+class _Passes:
+    """The two operations on items: sums, and sums by key."""
 
-    def __init__(self, items: Sequence[Any], tasks: int) -> None:
-        self._engine = Engine(progress=False, local=True)
-        self._parts = _even(items, max(1, min(tasks, self._engine.threads)))
+    engine: Engine
+    _route = _Route(0, False)
+    _room: float = math.inf
+
+    def _parts(self) -> list[Part]:
+        raise NotImplementedError
 
     def reduce(
         self,
@@ -121,12 +129,49 @@ class Split:
         combine: Combine,
         label: str = "",
     ) -> Any:
-        """As `Scan.reduce`."""
-        over = partial(_over, _Route(0, False), function)
-        return self._engine.reduce(over, self._parts, combine)
+        """One pass: `combine`, in a tree, of `function` of each part's items."""
+        over = partial(_over, self._route, function)
+        return self.engine.reduce(over, self._parts(), combine, label)
+
+    def shuffle(
+        self,
+        deal: Callable[[Iterator[Any]], Iterable[tuple[int, Any]]],
+        buckets: int,
+        function: Callable[[list[Any]], Any],
+        combine: Combine,
+        label: str = "",
+    ) -> Any:
+        """Sums by key: `deal` yields records with their buckets, and `function` gets all
+        the records of one bucket. Records that the budget has no room for wait on disk.
+        """
+        parts = self._parts()
+        dealing = partial(_deal, self._route, deal, buckets, self._room / len(parts))
+        _, hands = self.engine.hold(dealing, parts, _nothing, label)
+        try:
+            picks = [self.engine.picks(hands, bucket) for bucket in range(buckets)]
+            return self.engine.reduce(
+                partial(_collect, function), picks, combine, label
+            )
+        finally:
+            self.engine.release([Part(hand) for hand in hands])
 
 
-class Scan:
+class Split(_Passes):
+    """Passes over items that this process holds, in at most `tasks` tasks."""
+
+    def __init__(self, items: Sequence[Any], tasks: int) -> None:
+        self.engine = Engine(progress=False, local=True)
+        self.items, self._tasks = list(items), max(1, min(tasks, self.engine.threads))
+
+    def _parts(self) -> list[Part]:
+        return _even(self.items, self._tasks) or [Part([], 0)]
+
+    def transform(self, step: Callable[[Any], Any]) -> None:
+        """Apply `step` to each item."""
+        self.items = [*filter(None, map(step, self.items))]
+
+
+class Scan(_Passes):
     """A source, whose batches are read into items that are kept if they fit.
 
     Items have a length in rows, can be sliced, and know their size. `reads` counts the
@@ -214,21 +259,26 @@ class Scan:
         self._route = replace(self._route, steps=(again,))
         return total
 
-    def transform(self, step: Callable[[Any], Any], spill: bool = False) -> None:
-        """Apply `step` to each item, once if it is kept and otherwise as it is read.
-
-        With `spill`, the items that are not kept go to the temporary folder instead.
-        """
-        parts = self._held + self._streamed * spill
-        if parts:
-            label = "Storing" if spill and self._streamed else ""
-            store = partial(_store, self._route, step)
-            _, held = self.engine.hold(store, parts, _nothing, label)
-            self.engine.release(self._held)
-            self._held = [Part(value, part.rows) for value, part in zip(held, parts)]
-        if spill and self._streamed:
-            self.reads, self._streamed = self.reads + 1, []
+    def transform(self, step: Callable[[Any], Any]) -> None:
+        """Apply `step` to each item, once if it is kept and otherwise as it is read."""
+        before, self._held = self._held, self._stored(self._held, step)
+        self.engine.release(before)
         self._route = replace(self._route, steps=(*self._route.steps, step))
+
+    def spill(self) -> None:
+        """Read what is not kept one last time, into the temporary folder."""
+        self.reads += bool(self._streamed)
+        self._held += self._stored(self._streamed, _same, "Storing")
+        self._streamed = []
+
+    def _stored(
+        self, parts: list[Part], step: Callable[[Any], Any], label: str = ""
+    ) -> list[Part]:
+        if not parts:
+            return []
+        store = partial(_store, self._route, step)
+        _, held = self.engine.hold(store, parts, _nothing, label)
+        return [Part(value, part.rows) for value, part in zip(held, parts)]
 
     def _parts(self) -> list[Part]:
         self.reads += bool(self._streamed)
@@ -238,38 +288,6 @@ class Scan:
         items = list(chain(*lists))
         count = min(2 * self.engine.threads, 1 + sum(map(len, items)) // 25_000)
         return self._streamed + others + _even(items, count) or [Part([], 0)]
-
-    def reduce(
-        self,
-        function: Callable[[Iterator[Any]], Any],
-        combine: Combine,
-        label: str = "",
-    ) -> Any:
-        """One pass: `combine`, in a tree, of `function` of each part's items."""
-        over = partial(_over, self._route, function)
-        return self.engine.reduce(over, self._parts(), combine, label)
-
-    def shuffle(
-        self,
-        deal: Callable[[Iterator[Any]], Iterable[tuple[int, Any]]],
-        buckets: int,
-        function: Callable[[list[Any]], Any],
-        combine: Combine,
-        label: str = "",
-    ) -> Any:
-        """Sums by key: `deal` yields records with their buckets, and `function` gets all
-        the records of one bucket. Records that the budget has no room for wait on disk.
-        """
-        parts = self._parts()
-        dealing = partial(_deal, self._route, deal, buckets, self._room / len(parts))
-        _, hands = self.engine.hold(dealing, parts, _nothing, label)
-        try:
-            picks = [self.engine.picks(hands, bucket) for bucket in range(buckets)]
-            return self.engine.reduce(
-                partial(_collect, function), picks, combine, label
-            )
-        finally:
-            self.engine.release([Part(hand) for hand in hands])
 
     @property
     def working_bytes(self) -> int:

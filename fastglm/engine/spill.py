@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import dask
+import numpy as np
+
 from fastglm.errors import TransientError
 
 
@@ -24,7 +27,7 @@ class Shelf:
     """
 
     def __init__(self, items: Iterable[Any] = (), allowance: float = 0) -> None:
-        self._allowance = self._room = allowance
+        self._allowance, self._used = allowance, 0
         self._entries: list[tuple[Any, int, list[int]]] = []
         self._path: str | None = None
         self._end = 0
@@ -37,8 +40,8 @@ class Shelf:
 
     def append(self, item: Any) -> None:
         """Keep one more item."""
-        if item.__sizeof__() <= self._room:
-            self._room -= item.__sizeof__()
+        if item.__sizeof__() <= self._allowance - self._used:
+            self._used += item.__sizeof__()
             self._entries.append((item, -1, []))
             return
         buffers: list[pickle.PickleBuffer] = []
@@ -55,8 +58,6 @@ class Shelf:
         self._end += sum(sizes)
 
     def _create(self) -> str:
-        import dask
-
         folder = dask.config.get("temporary-directory", None)
         if folder:
             os.makedirs(folder, exist_ok=True)
@@ -74,8 +75,6 @@ class Shelf:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Any:
-        import numpy as np
-
         item, start, sizes = self._entries[index]
         if start < 0 or self._path is None:
             return item
@@ -88,7 +87,7 @@ class Shelf:
         return map(self.__getitem__, range(len(self)))
 
     def __sizeof__(self) -> int:
-        return int(self._allowance - self._room) + 100 * len(self)
+        return self._used + 100 * len(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shelf, (list(self), self._allowance)

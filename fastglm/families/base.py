@@ -56,6 +56,8 @@ class Family:
     columns: ClassVar[tuple[int, float]] = (1, 1)
     counts_trials: ClassVar[bool] = False
     support: ClassVar[str] = "a number"
+    # Whether the deviance is measured from a saturated model, and so is never negative.
+    saturates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         link = self.link or self.default_link

@@ -45,7 +45,9 @@ def saturated_multinomial(shares: np.ndarray, weights: Weights) -> np.ndarray:
     given = isinstance(weights.trials, np.ndarray)
     if np.count_nonzero(shares) == shares.shape[1]:
         return np.zeros(1)
-    trials = np.broadcast_to(weights.trials if given else weights.prior, shares[0].shape)
+    trials = np.broadcast_to(
+        weights.trials if given else weights.prior, shares[0].shape
+    )
     counts = shares * trials
     if not whole(counts):
         return np.array([math.nan])

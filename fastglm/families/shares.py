@@ -38,6 +38,8 @@ def _precision(mean: np.ndarray, variance: np.ndarray) -> float:
 class ShareFamily(Family):
     """A family without a saturated model, whose deviance is `-2 * loglik`."""
 
+    saturates: ClassVar[bool] = False
+
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
         """Half the deviance, negated."""
         return -deviance / 2

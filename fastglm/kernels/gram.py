@@ -1,5 +1,6 @@
 """`X'WX`, summed block by block for one or more vectors of weights."""
 
+import copy
 from typing import Self
 
 import numpy as np
@@ -42,6 +43,10 @@ class Gram:
             _dense(*block[:3], block.start, weights, tiles, self.dense)
         if len(slots) > 1 and self.pairs.size:
             _pairs(*sparse, self.pairs)
+
+    def copy(self) -> Self:
+        """Independent sums."""
+        return copy.deepcopy(self)
 
     def __iadd__(self, other: Self) -> Self:
         self.dense += other.dense

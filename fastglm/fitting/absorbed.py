@@ -1,0 +1,120 @@
+"""Fits with absorbed fixed effects."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastglm.design.matrix import Design
+from fastglm.errors import DataError
+from fastglm.families import Family
+from fastglm.families.base import MOVED
+from fastglm.fitting.estimate import Estimate, Riders, objective_of
+from fastglm.fitting.starting import Guess, cold_starts, warm_starts
+from fastglm.fitting.study import Study
+from fastglm.passes.structure import Obstacles, Unmoved
+from fastglm.passes.sweep import ask
+from fastglm.solve.conjugate import Truncated
+from fastglm.solve.covariance import absorbed_places, partial_out
+from fastglm.solve.effects import Runaway, effects_rank
+from fastglm.solve.newton import newton
+from fastglm.solve.rank import SeparatedError, pure_cells
+
+PERFECT = "perfectly fitted"
+
+
+def _drop(study: Study, limit: np.ndarray) -> None:
+    """Leave out of all later passes the rows that a limit moves."""
+    step = Unmoved(study.design, study.basis, limit)
+    study.full.store.transform(step)
+    if study.pilot:
+        study.pilot.store.transform(step)
+    study.limits.append(limit)
+
+
+def _drop_pure(study: Study, family: Family) -> np.ndarray:
+    """Drop groups with one kind of outcome until none is left; count each column's rows."""
+    while True:
+        sums = study.full.run(ask(Obstacles(family)))
+        if "obstacles" not in sums:
+            raise DataError(
+                "Every row is in a group whose outcome never varies, so no slope can be "
+                "estimated. Absorb fewer effects."
+            )
+        if not (limit := pure_cells(study.design, family, sums)).any():
+            return sums["obstacles"][0]
+        _drop(study, limit)
+
+
+def solve(
+    study: Study, family: Family, riders: Riders, guess: Guess | None
+) -> Estimate:
+    """Newton's method on slopes and effects together, then the slopes' information."""
+    design, aliased = study.design, np.zeros(0, int)
+    if study.pilot:  # dozens of sweeps follow
+        study.scan.spill()
+    counts = _drop_pure(study, family)
+    while True:
+        free = absorbed_places(design, family, counts > 0, aliased)
+        objective = objective_of(study, family, free=free)
+        method = Truncated(objective, study.request.tolerance, design=design)
+        starts = warm_starts(study, objective, cold_starts(study, objective), guess)
+        job = newton(
+            method, starts, Runaway(objective), riders.remember("fit", objective)
+        )
+        try:
+            solution, rank = riders.run(family, job, effects_rank(design, counts > 0))
+        except SeparatedError as error:
+            _drop(study, error.limit)
+            counts = _drop_pure(study, family)
+            riders.forget()
+            continue
+        job = partial_out(design, objective, solution.point, method.least)
+        bread, null = study.full.run(job)
+        if not null:
+            break
+        # The same fit without the aliased slopes, whose share goes to the other columns.
+        moved = solution.b - sum(
+            solution.b[at] * direction for at, direction in null.items()
+        )
+        predictor = objective.predictor(moved)
+        guess = Guess(
+            study.basis.to_plain(predictor.coefficients), predictor.extras, True
+        )
+        aliased = np.r_[aliased, free[list(null)]]
+
+    if lost := study.survey.rows - int(counts[0]):
+        study.dropped[PERFECT] = lost
+        study.warnings.append(
+            f"Dropped {lost:,} rows in groups that are fitted perfectly, with an infinite "
+            "effect. They say nothing of the slopes."
+        )
+    predictor = replace(objective.predictor(solution.b), limits=tuple(study.limits))
+    for effect in design.absorbed:  # a level without rows has no estimate
+        predictor.coefficients[0, effect.span][counts[effect.span] == 0] = np.nan
+    separated = _separated(design, aliased, study.limits)
+    rest = tuple(int(at) for at in aliased if at not in separated)
+    return Estimate(
+        objective, solution, rank + len(bread.places), bread, rest, separated, predictor
+    )
+
+
+def _separated(
+    design: Design, aliased: np.ndarray, limits: list[np.ndarray]
+) -> dict[int, float]:
+    """The slopes that lost their estimates with the rows that a limit moved."""
+    found: dict[int, float] = {}
+    for product in design.products:
+        named = np.intersect1d(design.columns.places, np.r_[product.span])
+        lost = np.intersect1d(named, aliased)
+        for (limit,) in limits if len(lost) else ():
+            moving = np.abs(limit) > 1e-9 * MOVED
+            if (
+                product.indicator
+                and moving[np.setdiff1d(np.r_[product.span], named)].any()
+            ):
+                lost = named  # the reference runs off, so every contrast does
+                found = dict.fromkeys(named.tolist(), np.nan) | found
+            found = {
+                int(at): np.sign(limit[at]) * np.inf for at in lost if moving[at]
+            } | found
+    return found

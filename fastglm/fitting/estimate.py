@@ -1,0 +1,143 @@
+"""What every kind of fit returns, and the jobs that ride on its passes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from fastglm.design.basis import Basis
+from fastglm.errors import ConvergenceError
+from fastglm.families import Family
+from fastglm.fitting.checkpoint import Checkpoint
+from fastglm.fitting.starting import Guess, direct
+from fastglm.fitting.study import Study
+from fastglm.model.state import Statistics
+from fastglm.passes.derivatives import Totals
+from fastglm.passes.objective import Objective
+from fastglm.passes.predictor import Predictor
+from fastglm.passes.sweep import Job, Sums, ask, together
+from fastglm.solve.covariance import Bread
+from fastglm.solve.newton import Solution, Tolerance, newton
+
+# The error in the null deviance is below this share of the last step's gain.
+NULL = Tolerance(math.inf, 2e-3)
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """An optimum. `rank` counts the coefficients that use a degree of freedom."""
+
+    objective: Objective
+    solution: Solution
+    rank: float
+    bread: Bread | None = None
+    aliased: tuple[int, ...] = ()
+    separated: dict[int, float] = field(default_factory=dict)
+    coefficients: Predictor | None = None
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        """The coefficients: those of the solution, unless others were given."""
+        return self.coefficients or self.objective.predictor(self.solution.b)
+
+
+def objective_of(
+    study: Study,
+    family: Family,
+    basis: Basis | None = None,
+    free: np.ndarray | None = None,
+    limits: tuple[np.ndarray, ...] = (),
+) -> Objective:
+    """The loss over `free`, or else over every named column."""
+    design = study.design
+    if free is None:
+        free = Objective.places(family, design.width, design.columns.places)
+    residual = study.survey.nobs - min(len(free), study.survey.nobs / 2)
+    return Objective(family, basis or study.basis, design.width, free, residual, limits)
+
+
+class Riders:
+    """The null model and the likelihood's constants, summed in a fit's own passes."""
+
+    def __init__(self, study: Study, checkpoint: Checkpoint) -> None:
+        self._study, self._checkpoint = study, checkpoint
+        self._found: dict[Family, tuple[Sums, float]] = {}
+
+    def run(self, family: Family, *jobs: Job[Any]) -> list[Any]:
+        """The jobs' results. The riders come along, if they can and have not yet."""
+        riding = not family.extras and family not in self._found
+        results = self._study.full.run(together(*jobs, *[self._ride(family)] * riding))
+        return results[: len(jobs)]
+
+    def forget(self) -> None:
+        """Start again, as the rows have changed."""
+        self._found.clear()
+
+    def remember(self, name: str, objective: Objective) -> Callable[[np.ndarray], None]:
+        """A function that puts each new point of an objective in the checkpoint."""
+        return partial(self._checkpoint.save, name, objective)
+
+    def _ride(self, family: Family) -> Job[None]:
+        totals, null = yield from together(ask(Totals(family)), self._null(family))
+        self._found[family] = totals, null
+
+    def _null(self, family: Family) -> Job[float]:
+        """The deviance of the intercept, if there is one, and the offset."""
+        study = self._study
+        free = np.arange(family.predictors * study.design.constant)
+        objective = Objective(family, Basis(np.zeros(0)), 1, free, study.survey.nobs)
+        if not len(free):
+            return 2 * (yield from objective.at(np.zeros(0))).loss
+        method, starts = direct(
+            study, objective, NULL, guess=self._checkpoint.guess("null")
+        )
+        try:
+            solution = yield from newton(
+                method, starts, None, self.remember("null", objective), 60
+            )
+        except ConvergenceError:  # a constant response, whose mean is on the boundary
+            y = study.design.recipe.outcome(study.sample, family).y
+            return 0.0 if (y == y[:, :1]).all() else math.nan
+        return 2 * solution.loss
+
+    def statistics(self, estimate: Estimate, extras: int) -> Statistics:
+        """The measures of a fit that estimated this many global parameters."""
+        predictor, solution = estimate.predictor, estimate.solution
+        family, loss = predictor.family.fitted(predictor.extras), solution.loss
+        pearson = (
+            solution.point.sums.get("pearson", math.nan) + 2 * solution.step.change
+        )
+        if predictor.family.extras:  # its loss was no deviance
+            free = np.arange(predictor.coefficients.size)
+            given = Objective(
+                family, predictor.basis, predictor.width, free, 1, predictor.limits
+            )
+            loss = self.run(
+                family, given.at(np.nan_to_num(predictor.coefficients.ravel()))
+            )[0].loss
+        self.run(family)
+        totals, null = self._found[family]
+        nobs, floor = totals["nobs"], 0.0 if family.saturates else -math.inf
+        deviance = max(2 * loss, floor)
+        residual = (
+            nobs * (family.predictors if family.columns[1] > 2 else 1) - estimate.rank
+        )
+        pearson = max(pearson, 0) / residual if residual > 0 else math.nan
+        with np.errstate(all="ignore"):
+            loglik = family.loglik(deviance, totals["constants"], nobs)
+        return Statistics(
+            nobs,
+            residual,
+            estimate.rank + extras + family.estimates_dispersion,
+            deviance,
+            max(null, floor),
+            loglik,
+            pearson if family.estimates_dispersion else 1.0,
+            pearson,
+        )
+
+
+Solver = Callable[[Study, Family, Riders, Guess | None], Estimate]

@@ -1,0 +1,208 @@
+"""`fit`: survey, solve, measure, and find the covariance."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from fastglm.engine import Engine
+from fastglm.errors import ArgumentError, FitWarning
+from fastglm.families import Family, NegativeBinomial
+from fastglm.fitting import absorbed, overdispersion, penalised, unpenalised
+from fastglm.fitting.checkpoint import Checkpoint, check_path
+from fastglm.fitting.estimate import Estimate, Riders, Solver
+from fastglm.fitting.request import make_request, refuse_others
+from fastglm.fitting.starting import Guess, matched
+from fastglm.fitting.study import Study, prepare
+from fastglm.model import Model
+from fastglm.model.state import History, State
+from fastglm.solve.covariance import Sizes, check_kind, covariance
+from fastglm.solve.penalties import Penalty
+
+
+def fit(
+    formula: str,
+    data: Any,
+    *,
+    family: str | Family = "gaussian",
+    link: str | None = None,
+    weights: str | None = None,
+    freq_weights: str | None = None,
+    missing: str = "drop",
+    cov: str = "classical",
+    cluster: str | Sequence[str] | None = None,
+    reference: str = "first",
+    penalty: Penalty | None = None,
+    start: Model | None = None,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    tol: float = 1e-4,
+    max_passes: int | None = None,
+    **others: object,
+) -> Model:
+    """Fit a generalised linear model to all the rows of `data`, however many.
+
+    Parameters
+    ----------
+    formula
+        Such as `"claims ~ bs(age, df=5) + region + offset(log(exposure))"`.
+    data
+        A Parquet file, folder, glob, URL or list of these; a Delta table; a CSV file; a
+        pandas, Polars, Arrow or Dask table; or a `fastglm.dataset`.
+    family
+        A name such as `"poisson"` or `"tweedie(1.5)"`, or an object from `fastglm.families`.
+    link
+        A link's name, or `"canonical"`. By default, the family's usual one.
+    weights
+        A column or expression of prior (precision) weights. Zero deletes the row.
+    freq_weights
+        A column or expression of row counts.
+    missing
+        `"drop"` leaves out rows that lack a used value; `"error"` refuses them.
+    cov
+        `"classical"`, `"HC0"` or `"HC1"`.
+    cluster
+        The column, or columns, by which to cluster the standard errors.
+    reference
+        Each factor's reference level: the `"first"`, or the `"largest"` by exposure.
+    penalty
+        A `Ridge`, `Lasso`, `ElasticNet` or `GroupLasso`.
+    start
+        An earlier model, matched by name. It changes only the speed.
+    memory
+        The bytes that one process may use for data, such as `"2GB"`.
+    progress
+        Whether to show a progress bar. By default, in terminals and notebooks.
+    checkpoint
+        A file from which the same call resumes. A finished fit deletes it.
+    tol
+        The bound on each coefficient's error, in standard errors.
+    max_passes
+        The most sweeps over the rows, after which the fit raises `ConvergenceError`.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> data = pd.DataFrame({"claims": [1, 3, 4, 8], "zone": ["a", "a", "b", "b"]})
+    >>> fit("claims ~ zone", data, family="poisson").predict(data).round(3)
+    array([2., 2., 6., 6.])
+    """
+    if others:
+        refuse_others(others, list(inspect.signature(fit).parameters))
+    request = make_request(
+        formula,
+        data,
+        family=family,
+        link=link,
+        weights=weights,
+        freq_weights=freq_weights,
+        missing=missing,
+        cluster=cluster,
+        reference=reference,
+        penalty=penalty,
+        tol=tol,
+        max_passes=max_passes,
+    )
+    kind = check_kind(cov)
+    if penalty and (kind != "classical" or cluster):
+        raise ArgumentError(
+            "A penalised fit has no standard errors. Remove cov= and cluster=."
+        )
+    if start is not None and not isinstance(start, Model):
+        raise ArgumentError(
+            f"start is an earlier Model, and not a {type(start).__name__}."
+        )
+    check_path(checkpoint)
+    with Engine(memory, progress) as engine:
+        study = prepare(request, data, engine)
+        saved = Checkpoint(checkpoint, study)
+        guess = saved.guess("fit")
+        if start and not guess:
+            guess = matched(start.state, study.design, study.family.predictors)
+        riders = Riders(study, saved)
+        model = finish(study, _solve(study, riders, guess), riders, kind)
+    saved.finish()
+    warn(model.warnings)
+    return model
+
+
+def _solve(study: Study, riders: Riders, guess: Guess | None) -> Estimate:
+    solver: Solver = unpenalised.solve
+    if study.request.penalty:
+        solver = penalised.solve
+    elif study.design.absorbed:
+        solver = absorbed.solve
+    if isinstance(study.family, NegativeBinomial) and study.family.extras:
+        return overdispersion.solve(solver, study, riders, guess)
+    return solver(study, study.family, riders, guess)
+
+
+def finish(
+    study: Study,
+    estimate: Estimate,
+    riders: Riders,
+    kind: str = "classical",
+    penalty: Penalty | None = None,
+) -> Model:
+    """The model of an optimum, with its measures and its covariance."""
+    statistics = riders.statistics(estimate, study.family.extras)
+    notes, matrix = [*study.warnings, *_notes(study, estimate)], None
+    if estimate.bread:
+        sizes = Sizes(
+            study.survey.rows,
+            statistics.nobs,
+            statistics.df_resid,
+            statistics.dispersion,
+        )
+        predictor = estimate.objective.predictor(estimate.solution.b)
+        matrix = covariance(
+            study.full, predictor, estimate.bread, kind, sizes, study.sample
+        )
+    full = study.full
+    history = History(
+        study.dropped,
+        tuple(notes),
+        full.passes,
+        full.hessian_passes,
+        study.scan.reads,
+        study.survey.fingerprint,
+    )
+    return Model(
+        State(
+            study.design,
+            estimate.predictor,
+            statistics,
+            history,
+            matrix,
+            estimate.aliased,
+            estimate.separated,
+            penalty or study.request.penalty,
+        )
+    )
+
+
+def _notes(study: Study, estimate: Estimate) -> list[str]:
+    design, notes = study.design, []
+    if names := design.names_at(estimate.aliased):
+        earlier = (
+            "the absorbed effects or earlier columns"
+            if design.absorbed
+            else "earlier columns"
+        )
+        notes.append(
+            f"Aliased with {earlier}, so without an estimate: {', '.join(names)}."
+        )
+    if names := design.names_at(list(estimate.separated)):
+        notes.append(
+            f"Separated, so without a finite estimate: {', '.join(names)}. Some rows are "
+            "fitted perfectly; the other estimates are those of the limit."
+        )
+    return notes
+
+
+def warn(notes: Sequence[str]) -> None:
+    """Give each note as a warning at the caller's line."""
+    for note in notes:
+        warnings.warn(note, FitWarning, stacklevel=3)

@@ -1,0 +1,169 @@
+"""Many penalised fits at once, each starting from what its neighbours have learned."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.errors import ArgumentError, ConvergenceError
+from fastglm.fitting.estimate import Riders
+from fastglm.fitting.penalised import Problem
+from fastglm.fitting.starting import ROUGH, cold_starts, direct, fit_pilot
+from fastglm.passes.derivatives import Fold
+from fastglm.passes.sweep import Job, Sums, together
+from fastglm.solve.direct import Direct, Shifted, surrogate
+from fastglm.solve.newton import Method, Solution, Tolerance, newton
+from fastglm.solve.regulariser import Regulariser
+
+# The most alphas that get an exact Hessian, which corrects the pilot for those nearby.
+ANCHORS = 4
+# The bytes that the Hessians of the fits which share their passes may take.
+SHARED_BYTES = 2**30
+
+
+class Training(NamedTuple):
+    """The rows outside a fold, or all the rows, and their total weight."""
+
+    fold: Fold | None
+    weight: float
+
+
+def first_alpha(problem: Problem) -> float:
+    """The least alpha at which the penalised coefficients are all zero; as in glmnet, the
+    ridge's is that of a lasso share of 0.001.
+    """
+    study, objective = problem.study, problem.objective
+    bound = problem.lasso_bounds()
+    if not bound.any():
+        raise ArgumentError("The formula has no penalised term, so there is no path.")
+    unpenalised = replace(objective, free=objective.free[bound == 0])
+    b = np.zeros(len(bound))
+    if len(unpenalised.free):
+        tolerance = Tolerance(1e-6, 1e-6)
+        method: Method = problem.wide(unpenalised, Regulariser())
+        starts = cold_starts(study, unpenalised)
+        if problem.narrow:
+            method, starts = direct(study, unpenalised, tolerance)
+        b[bound == 0] = study.full.run(newton(method, starts)).b
+    pull = (
+        np.abs(study.full.run(objective.at(b)).gradient[bound > 0]) / bound[bound > 0]
+    )
+    share = max(problem.penalty.lasso_share, 1e-3)
+    # A hair above the tie, so that rounding leaves the zeros exact.
+    return float(pull.max() * (1 + 1e-8) / (share * study.survey.weight)) or 1.0
+
+
+def solve_path(
+    problem: Problem, alphas: np.ndarray, trainings: list[Training], riders: Riders
+) -> list[list[Solution]]:
+    """For each training set, the optimum at each alpha."""
+    order = np.argsort(-alphas, kind="stable")
+    family, falling = problem.objective.family, alphas[order].tolist()
+    guides = (
+        _guides(problem, falling) if problem.study.pilot and problem.narrow else None
+    )
+    if guides is None:
+        found = riders.run(family, *(_in_turn(problem, falling, t) for t in trainings))
+    else:
+        jobs = [
+            _guided(problem, a, t, g)
+            for t in trainings
+            for a, g in zip(falling, guides)
+        ]
+        size = max(
+            SHARED_BYTES // (24 * len(problem.objective.free) ** 2), len(trainings)
+        )
+        flat = [
+            s
+            for at in range(0, len(jobs), size)
+            for s in riders.run(family, *jobs[at : at + size])
+        ]
+        found = [
+            flat[at : at + len(falling)] for at in range(0, len(flat), len(falling))
+        ]
+    return [[solutions[at] for at in np.argsort(order)] for solutions in found]
+
+
+def _light(solution: Solution) -> Solution:
+    """A solution without its matrices."""
+    sums = Sums({k: v for k, v in solution.point.sums.items() if isinstance(v, float)})
+    point = replace(solution.point, sums=sums, observed=None, expected=None)
+    return solution._replace(point=point)
+
+
+def _in_turn(
+    problem: Problem, alphas: list[float], training: Training
+) -> Job[list[Solution]]:
+    """One alpha after another, each from the last optimum."""
+    study, found = problem.study, []
+    objective = replace(problem.objective, fold=training.fold)
+    starts: Iterator[np.ndarray] = cold_starts(study, objective)
+    for alpha in alphas:
+        regulariser = problem.regulariser(alpha, training.weight)
+        method: Method = Direct(objective, study.request.tolerance, regulariser)
+        if not problem.narrow:
+            method = problem.wide(objective, regulariser)
+        found.append(_light((yield from newton(method, starts))))
+        starts = iter([found[-1].b])
+    return found
+
+
+def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
+    """For each alpha, a start and a Hessian from the pilot, corrected by one full pass."""
+    study, objective = problem.study, problem.objective
+    penalties = [problem.regulariser(alpha, study.survey.weight) for alpha in alphas]
+    anchors = np.unique(
+        np.linspace(len(alphas) - 1, 0, ANCHORS + 1)[:-1].round().astype(int)
+    )
+    rough: list[np.ndarray] = []
+    for at in anchors:
+        if not (fitted := fit_pilot(study, objective, penalties[at], rough[-1:])):
+            return None
+        rough.append(fitted.b)
+    points = study.full.run(together(*(objective.at(b, True) for b in rough)))
+    if not all(point.valid for point in points):
+        return None
+    corrected = [surrogate(objective, study.local, point) for point in points]
+    guides: list[Solution] = []
+    for at, penalty in enumerate(penalties):
+        nearest = int(np.abs(anchors - at).argmin())
+        warm = [guides[-1].b] if guides else []
+        guide = _guide(problem, corrected[nearest], penalty, [*warm, rough[nearest]])
+        if not (guide := guide or fit_pilot(study, objective, penalty, warm)):
+            return None
+        guides.append(guide)
+    return guides
+
+
+def _guide(
+    problem: Problem, corrected: Shifted, penalty: Regulariser, starts: list[np.ndarray]
+) -> Solution | None:
+    method = Direct(corrected, Tolerance(math.inf, ROUGH.drift / 3), penalty)
+    try:
+        return problem.study.local.run(newton(method, starts, steps=8))
+    except ConvergenceError:
+        return None
+
+
+def _guided(
+    problem: Problem, alpha: float, training: Training, guide: Solution
+) -> Job[Solution]:
+    """Gradient passes alone, unless the guide's Hessian turns out to be poor."""
+    study = problem.study
+    objective = replace(problem.objective, fold=training.fold)
+    assert guide.point.observed is not None
+    method = Direct(
+        objective,
+        study.request.tolerance,
+        problem.regulariser(alpha, training.weight),
+        study.pilot,
+        guide.point.observed * (training.weight / study.survey.weight),
+        lazy=True,
+        exact_end=False,
+        exact_next=False,
+    )
+    starts = chain([guide.b], cold_starts(study, objective))
+    return _light((yield from newton(method, starts)))

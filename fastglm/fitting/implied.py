@@ -1,0 +1,46 @@
+"""The logistic or softmax model that known coefficients stand for."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fastglm.design.basis import Basis
+from fastglm.design.formula import parse_formula
+from fastglm.design.levels import Factor
+from fastglm.design.matrix import Design
+from fastglm.design.recipe import Inputs, Recipe
+from fastglm.expressions import Kind
+from fastglm.families import Binomial, Family, Multinomial
+from fastglm.model import Model
+from fastglm.model.state import History, State, Statistics
+from fastglm.passes.predictor import Predictor
+
+
+def implied_model(
+    formula: str,
+    kinds: Mapping[str, Kind],
+    classes: pa.Array,
+    intercepts: np.ndarray,
+    slopes: np.ndarray,
+    *,
+    nobs: float,
+    dropped: Mapping[str, int],
+    warnings: Sequence[str],
+) -> Model:
+    """The model whose classes have these log-odds, up to a shift. Its terms are numeric."""
+    parsed = parse_formula(formula)
+    family: Family = Binomial() if len(classes) == 2 else Multinomial(len(classes))
+    recipe = Recipe(Inputs(parsed, family), kinds)
+    if not recipe.labelled and classes.to_pylist() != [0, 1]:
+        left, tilde, right = formula.partition("~")
+        parsed = parse_formula(f"C({left.strip()}) {tilde}{right}")
+        recipe = Recipe(Inputs(parsed, family), kinds)
+    unknown = np.full(len(classes), np.nan)
+    response = Factor(parsed.response[0], classes, False, 0, unknown, unknown)
+    design = Design(recipe, (response,) * recipe.labelled, {})
+    every = np.c_[intercepts, slopes]
+    basis = Basis(np.zeros(design.leading - 1))
+    predictor = Predictor(family, basis, every[1:] - every[0], np.zeros(0))
+    history = History(dict(dropped), tuple(warnings))
+    return Model(State(design, predictor, Statistics(nobs), history))

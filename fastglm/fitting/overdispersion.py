@@ -1,0 +1,43 @@
+"""The negative binomial's theta, whose estimate may be infinite."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from fastglm.families import NegativeBinomial
+from fastglm.fitting.estimate import Estimate, Riders, Solver, objective_of
+from fastglm.fitting.penalised import MOST_NARROW
+from fastglm.fitting.starting import Guess, fit_pilot
+from fastglm.fitting.study import Study
+from fastglm.passes.derivatives import Overdispersion
+from fastglm.passes.sweep import ask
+
+# The pilot's score for overdispersion, in standard errors, that leaves no doubt.
+CLEAR = 8
+
+
+def solve(
+    solver: Solver, study: Study, riders: Riders, guess: Guess | None
+) -> Estimate:
+    """Estimate theta jointly, unless the Poisson fit shows that it has no finite value."""
+    family = study.family
+    assert isinstance(family, NegativeBinomial)
+    limit = replace(family, theta=math.inf)
+    if study.pilot and study.design.width <= MOST_NARROW and not study.design.absorbed:
+        objective = objective_of(study, limit)
+        if fitted := fit_pilot(study, objective):
+            sums = study.pilot.run(ask(Overdispersion(objective.predictor(fitted.b))))
+            if sums["excess"] > CLEAR * math.sqrt(sums["noise"]):
+                return solver(study, family, riders, guess)
+    poisson = solver(study, limit, riders, guess)
+    predictor = poisson.predictor
+    plain = np.nan_to_num(predictor.basis.to_plain(predictor.coefficients))
+    sums = study.full.run(ask(Overdispersion(predictor)))
+    if sums["excess"] <= 1e-7 * math.sqrt(sums["noise"]):
+        study.warnings.append(
+            "The counts are not overdispersed, so theta is infinite, and this is the Poisson fit."
+        )
+        return poisson
+    theta = np.log([sums["squares"] / sums["excess"]])
+    return solver(study, family, riders, Guess(plain, theta, True))

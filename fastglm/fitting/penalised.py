@@ -1,0 +1,147 @@
+"""Penalised fits: by the whole Hessian where that is small, and else without it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from fastglm.families import Family
+from fastglm.fitting.estimate import Estimate, Riders, objective_of
+from fastglm.fitting.starting import Guess, cold_starts, direct, warm_starts
+from fastglm.fitting.study import Study
+from fastglm.passes.objective import Objective
+from fastglm.passes.structure import Links, Squares
+from fastglm.passes.sweep import ask
+from fastglm.solve.conjugate import Balance, Truncated
+from fastglm.solve.newton import Method, Solution, newton
+from fastglm.solve.penalties import Penalty
+from fastglm.solve.regulariser import Regulariser
+from fastglm.solve.working import WorkingSet
+
+# Up to this many coefficients, the whole Hessian is formed.
+MOST_NARROW = 1_500
+
+
+class Problem:
+    """A study's loss under penalties that differ only in their strength."""
+
+    def __init__(self, study: Study, family: Family, penalty: Penalty) -> None:
+        self.study, self.penalty = study, penalty
+        self.objective = objective_of(study, family)
+        self.narrow = len(self.objective.free) <= MOST_NARROW
+        design, k = study.design, family.predictors
+        if study.pilot and not self.narrow:  # dozens of sweeps follow
+            study.scan.spill()
+        columns, others = design.columns, np.zeros(family.extras, int)
+        self._terms = np.r_[np.tile(columns.terms, k), others - 1]
+        self._strength = penalty.term_weights(design.formula)[self._terms]
+        units = (
+            self._deviations() if penalty.standardize else np.ones(len(columns.terms))
+        )
+        self._units = np.r_[np.tile(units, k), others]
+
+    def _deviations(self) -> np.ndarray:
+        """Each column's weighted population standard deviation."""
+        study = self.study
+        gram = study.full.run(ask(Squares(study.basis, weights=True)))["squares"]
+        squares, sums = gram.diagonal(), gram.border()[:, 0]
+        variances = (squares - sums**2 / sums[0]) / sums[0]
+        real = variances > 1e-14 * squares / sums[0]
+        return np.sqrt(np.where(real, variances, 0))[study.design.columns.places]
+
+    def regulariser(self, alpha: float, weight: float) -> Regulariser:
+        """The penalty at `alpha`, on the scale of a loss summed over this total weight."""
+        penalty, k = (
+            replace(self.penalty, alpha=alpha),
+            self.objective.family.predictors,
+        )
+        return penalty.regulariser(self._strength * weight, self._units, self._terms, k)
+
+    def lasso_bounds(self) -> np.ndarray:
+        """Each parameter's multiplier of alpha in a lasso."""
+        return self._strength * self._units
+
+    def wide(self, objective: Objective, regulariser: Regulariser) -> Method:
+        """The method that does without the whole Hessian."""
+        design, tolerance = self.study.design, self.study.request.tolerance
+        if not regulariser.smooth:
+            return WorkingSet(objective, tolerance, regulariser, design=design)
+        balance = Balance(
+            self._null, objective, regulariser.pull(np.ones(len(objective.free)))
+        )
+        return Truncated(
+            objective, tolerance, regulariser, design=design, balance=balance
+        )
+
+    @cached_property
+    def _null(self) -> Any:
+        """Directions that change no row: a factor against the constant, and one factor
+        against another within a connected component, as a region against its cities.
+        """
+        from scipy import sparse
+
+        study, design = self.study, self.study.design
+        factors = [
+            product
+            for product in design.products
+            if product.indicator and all(v.transform != "i" for v, _ in product.piece)
+        ]
+        spans = [np.r_[p.span] for p in factors]
+        spans = [np.zeros(1, int)] * design.constant + spans
+        rows = [
+            (np.zeros(len(spans[0]) + len(span), int), spans[0], span)
+            for span in spans[1:]
+        ]
+        split = tuple(combinations(factors, 2))
+        for sweeper in filter(
+            None, (study.pilot, study.full)
+        ):  # the pilot rules most out
+            forests = sweeper.run(ask(Links(split))) if split else {}
+            found = {}
+            for at, pair in enumerate(split):
+                _, parts, sizes = np.unique(forests[str(at)].roots(), False, True, True)
+                if np.count_nonzero(sizes > 1) > 1:
+                    found[pair] = parts
+            split = tuple(found)
+        rows += [(found[a, b], np.r_[a.span], np.r_[b.span]) for a, b in split]
+        blocks = [
+            sparse.csr_array(
+                (np.r_[np.ones(len(a)), -np.ones(len(b))], (parts, np.r_[a, b])),
+                shape=(parts.max() + 1, design.width),
+            )[int(parts.any()) :]
+            for parts, a, b in rows
+        ]
+        return sparse.vstack([sparse.csr_array((0, design.width)), *blocks], "csr")
+
+    def estimate(self, solution: Solution) -> Estimate:
+        """The result, which counts the coefficients that are not zero."""
+        predictor = self.objective.predictor(solution.b)
+        if getattr(predictor.family, "symmetric", False) and self.study.design.constant:
+            plain = predictor.basis.to_plain(predictor.coefficients)
+            predictor.coefficients[:, 0] -= plain[:, 0].mean()  # any shift fits as well
+        rank = np.count_nonzero(predictor.coefficients)
+        return Estimate(self.objective, solution, rank, coefficients=predictor)
+
+
+def solve(
+    study: Study, family: Family, riders: Riders, guess: Guess | None
+) -> Estimate:
+    """Minimise the loss plus the request's penalty."""
+    assert study.request.penalty is not None
+    problem = Problem(study, family, study.request.penalty)
+    objective = problem.objective
+    regulariser = problem.regulariser(problem.penalty.alpha, study.survey.weight)
+    method: Method
+    starts: Iterator[np.ndarray]
+    if problem.narrow:
+        method, starts = direct(
+            study, objective, study.request.tolerance, regulariser, guess
+        )
+    else:
+        method = problem.wide(objective, regulariser)
+        starts = warm_starts(study, objective, cold_starts(study, objective), guess)
+    job = newton(method, starts, None, riders.remember("fit", objective))
+    return problem.estimate(riders.run(family, job)[0])

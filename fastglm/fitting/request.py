@@ -1,0 +1,130 @@
+"""A caller's arguments, checked before any row is read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from fastglm.design.formula import needs_columns, parse_formula
+from fastglm.design.recipe import Inputs, named_expression, named_keys
+from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
+from fastglm.expressions import columns
+from fastglm.families import Family, resolve
+from fastglm.solve.newton import Tolerance
+from fastglm.solve.penalties import Penalty
+from fastglm.sources import column_names
+
+# Arguments of other libraries, and what does their job here.
+_HABITS = {
+    "sample_weight": "weights='column'",
+    "var_weights": "weights='column'",
+    "weight": "weights='column'",
+    "offset": "offset(column) in the formula",
+    "exposure": "offset(log(column)) in the formula",
+    "fit_intercept": "'0 +' in the formula, to leave the intercept out",
+    "alpha": "penalty=fastglm.Ridge(alpha), Lasso(alpha) or ElasticNet(alpha, l1_ratio)",
+    "l1_ratio": "penalty=fastglm.ElasticNet(alpha, l1_ratio)",
+    "C": "penalty=fastglm.Ridge(alpha)",
+    "cov_type": "cov='HC0' or 'HC1', and cluster='column'",
+    "vcov": "cov='HC0' or 'HC1', and cluster='column'",
+    "groups": "cluster='column'",
+    "subset": "fastglm.dataset(data, where=...)",
+    "where": "fastglm.dataset(data, where=...)",
+    "storage_options": "fastglm.dataset(data, storage_options=...)",
+    "max_iter": "max_passes=",
+    "maxiter": "max_passes=",
+    "start_params": "start=an_earlier_model",
+    "na_action": "missing='drop' or 'error'",
+    "solver": "nothing: fastglm chooses the solver",
+    "n_jobs": "dask.config.set(num_workers=...)",
+}
+
+
+def refuse_others(others: Mapping[str, object], known: Sequence[str]) -> None:
+    """Name our spelling of an argument that does not exist."""
+    for name in others:
+        hint = f" Use {_HABITS[name]}." if name in _HABITS else suggestion(name, known)
+        raise ArgumentError(f"There is no argument {name!r}.{hint}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to fit, and how."""
+
+    inputs: Inputs
+    family: Family
+    refuse_missing: bool
+    largest: bool
+    penalty: Penalty | None
+    tol: float
+    max_passes: int | None
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """A drift of twice `tol` moves a standard error by `tol`; so does a dispersion."""
+        drift = self.tol * (1 if self.family.estimates_dispersion else 2)
+        return Tolerance(self.tol, min(max(drift, 1e-9), 0.02))
+
+
+def make_request(
+    formula: str,
+    data: Any,
+    *,
+    family: str | Family = "gaussian",
+    link: str | None = None,
+    weights: str | None = None,
+    freq_weights: str | None = None,
+    missing: str = "drop",
+    cluster: str | Sequence[str] | None = None,
+    reference: str = "first",
+    penalty: Penalty | None = None,
+    tol: float = 1e-4,
+    max_passes: int | None = None,
+) -> Request:
+    """Parse and check the arguments that `fit` and `fit_path` share."""
+    if not isinstance(formula, str):
+        raise FormulaError(
+            "The formula comes first, as text: fastglm.fit('y ~ x + z', data)."
+        )
+    if not (isinstance(tol, Real) and 1e-10 <= tol < math.inf):
+        raise ArgumentError(
+            f"tol is in standard errors, from 1e-10 up, and not {tol!r}."
+        )
+    if max_passes is not None and not (
+        isinstance(max_passes, Integral) and max_passes > 0
+    ):
+        raise ArgumentError(
+            f"max_passes is a whole number above 0, and not {max_passes!r}."
+        )
+    if penalty is not None and not isinstance(penalty, Penalty):
+        raise ArgumentError(
+            "penalty is fastglm.Ridge(alpha), Lasso(alpha), ElasticNet(alpha, l1_ratio) or "
+            f"GroupLasso(alpha), and not {penalty!r}."
+        )
+    resolved = resolve(family, link)
+    prior = named_expression("weights", weights, data)
+    counts = named_expression("freq_weights", freq_weights, data)
+    clusters = named_keys("cluster", cluster, data)
+    available: tuple[str, ...] = ()
+    if needs_columns(formula):
+        taken = {name for v in (prior, counts) if v for name in columns(v.expr)}
+        available = tuple(name for name in column_names(data) if name not in taken)
+    parsed = parse_formula(formula, available)
+    if parsed.absorbed and (penalty or resolved.columns[1] > 2):
+        raise FormulaError(
+            f"Effects cannot be absorbed {'under a penalty' if penalty else f'in a {resolved.name} model'}. "
+            f"Write them as terms, as in C({parsed.absorbed[0].name})"
+            + (", and name them in the penalty's free=." if penalty else ".")
+        )
+    if penalty:
+        penalty.term_weights(parsed)
+    return Request(
+        Inputs(parsed, resolved, prior, counts, clusters),
+        resolved,
+        choose("missing", missing, ("drop", "error")) == "error",
+        choose("reference", reference, ("first", "largest")) == "largest",
+        penalty,
+        float(tol),
+        max_passes,
+    )

@@ -1,0 +1,5 @@
+"""The result of a fit: its tables, its predictions, and the ways to take it elsewhere."""
+
+from fastglm.model.model import Model
+
+__all__ = ["Model"]

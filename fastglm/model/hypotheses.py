@@ -1,0 +1,86 @@
+"""Tests of terms, and of one model against another."""
+
+import math
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fastglm.errors import ArgumentError, DataError
+from fastglm.model.state import State
+from fastglm.model.tables import require_covariance
+from fastglm.solve.cholesky import factorise
+
+
+def term_tests(state: State) -> pd.DataFrame:
+    """See `Model.term_tests`. Columns without an estimate are left out of their term."""
+    require_covariance(state, "term_tests")
+    assert state.variances is not None
+    terms = np.tile(state.design.columns.terms, state.predictor.family.predictors)
+    rows = {}
+    for at, term in enumerate(state.design.formula.terms):
+        own = np.flatnonzero((terms == at) & ~state.undefined)
+        factor = factorise(state.variances[np.ix_(own, own)])
+        b = state.estimates[own]
+        # Fewer clusters than columns leave a covariance that cannot test them all.
+        statistic = b @ factor.solve(b) if len(own) and factor.kept.all() else math.nan
+        rows[term.name] = statistic, len(own), special.chdtrc(len(own), statistic)
+    table = pd.DataFrame.from_dict(
+        rows, "index", columns=["statistic", "df", "p_value"]
+    )
+    return table.rename_axis("term")
+
+
+def likelihood_ratio(one: State, other: State) -> pd.Series:
+    """See `Model.lr_test`."""
+    small, large = sorted((one, other), key=lambda state: state.statistics.parameters)
+    _check_comparable(small, large)
+    few, many = small.statistics, large.statistics
+    df, family = many.parameters - few.parameters, large.predictor.family
+    estimated = large.design.recipe.inputs.family.extras  # type: ignore[union-attr]
+    gain = 2 * (many.loglik - few.loglik) if estimated else few.deviance - many.deviance
+    if df == 0 or gain < -1e-6 * (abs(many.deviance) + many.dispersion):
+        raise ArgumentError(
+            "The models are not nested: the one with more parameters must fit at least as "
+            "well. Compare their aic instead."
+        )
+    statistic = max(gain, 0) / many.dispersion
+    if not family.estimates_dispersion:
+        return pd.Series(
+            {"statistic": statistic, "df": df, "p_value": special.chdtrc(df, statistic)}
+        )
+    p_value = special.fdtrc(df, many.df_resid, statistic / df)
+    values = {
+        "statistic": statistic / df,
+        "df": df,
+        "df_resid": many.df_resid,
+        "p_value": p_value,
+    }
+    return pd.Series(values)
+
+
+def _check_comparable(small: State, large: State) -> None:
+    for state in (small, large):
+        require_covariance(state, "a likelihood-ratio test")
+    few, many = (state.design.recipe.inputs for state in (small, large))
+    if few.family != many.family:
+        raise ArgumentError("The models must have the same family and link.")
+    counts = small.statistics.nobs, large.statistics.nobs
+    if small.history.fingerprint != large.history.fingerprint or not math.isclose(
+        *counts
+    ):
+        raise DataError(
+            f"The models were fitted to different rows, responses or weights ({counts[0]:,.0f} "
+            f"and {counts[1]:,.0f} observations). Fit both to the same data, filtered to the "
+            "rows that are complete for the larger."
+        )
+    if lacking := sorted(set(few.columns) - set(many.columns)):
+        absorbing = bool(many.formula.absorbed) or bool(large.design.factors)
+        if not absorbing or any(
+            large.design.recipe.kinds.get(n, small.design.recipe.kinds[n]) == "number"
+            for n in lacking
+        ):
+            raise ArgumentError(
+                f"The models are not nested: only the smaller one uses {', '.join(lacking)}. "
+                "Compare their aic instead."
+            )

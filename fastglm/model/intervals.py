@@ -1,0 +1,64 @@
+"""Confidence intervals for predictions."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fastglm.design.rows import Rows
+from fastglm.errors import Error
+from fastglm.kernels.block import Block, product
+from fastglm.model.scoring import Scorer, gather_scores
+from fastglm.model.state import State
+from fastglm.model.tables import critical_value, require_covariance
+
+
+def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
+    """Rows `r` and signs `s` such that the coefficients' covariance is the sum of `s r r'`."""
+    covariance = require_covariance(state, "an interval")
+    own = covariance.places < state.design.width
+    matrix = np.nan_to_num(covariance.matrix[np.ix_(own, own)])
+    scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-300
+    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+    root = np.zeros((len(values), state.design.width))
+    root[:, covariance.places[own]] = (vectors * np.sqrt(np.abs(values))).T * scale
+    return root, np.sign(values) + 0 * covariance.matrix.sum()
+
+
+def _bounds(
+    root: np.ndarray,
+    signs: np.ndarray,
+    reach: float,
+    scorer: Scorer,
+    rows: Rows,
+    block: Block,
+) -> np.ndarray:
+    predictor, variance = scorer.predictor, np.zeros(block.rows)
+    for at in range(0, len(root), 16):
+        parts = product(block, root[at : at + 16])
+        variance += np.einsum("i,ij,ij->j", signs[at : at + 16], parts, parts)
+    (eta,) = scorer.eta(rows, block)
+    # A row at a separated fit's limit has no interval.
+    variance[predictor.pushed(np.zeros((1, block.rows)), block)[0] != 0] = np.nan
+    ends = eta + reach * np.sqrt(variance) * np.array([[-1], [1]])
+    link = predictor.family.function
+    if link.ends[0] is None and predictor.family.link != "identity":
+        ends = np.where(ends * eta < 0, 0 * eta, ends)  # a power link ends at zero
+    return np.vstack([link.mean(eta), np.sort(link.mean(ends), axis=0)])
+
+
+def predict_interval(
+    state: State, data: Any, level: float, unseen: str, offset: bool
+) -> pd.DataFrame:
+    """See `Model.predict_interval`."""
+    if state.several or state.design.absorbed:
+        reason = (
+            "several classes"
+            if state.several
+            else "absorbed effects, which have no covariance"
+        )
+        raise Error(f"predict_interval is not available for a model with {reason}.")
+    function = partial(_bounds, *_root(state), critical_value(state, level))
+    scores = gather_scores(state, data, function, 3, unseen, offset)
+    return pd.DataFrame(scores.T, columns=["mean", "lower", "upper"])

@@ -1,0 +1,369 @@
+"""`Model`: what a fit returns."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastglm.families import Family
+from fastglm.model import scoring
+from fastglm.model.state import State
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fastglm.model.evaluation import Evaluation
+    from fastglm.model.summary import Summary
+
+# Attributes of other libraries' results, and ours.
+_HABITS = {
+    "params": "coef",
+    "coef_": "coef",
+    "coefficients": "coef",
+    "intercept_": "coef['Intercept']",
+    "bse": "std_errors",
+    "se": "std_errors",
+    "pvalues": "table()['p_value']",
+    "tvalues": "table()['statistic']",
+    "conf_int": "table(level)",
+    "confint": "table(level)",
+    "tidy": "table()",
+    "coef_table": "table()",
+    "cov_params": "cov",
+    "vcov": "cov",
+    "llf": "loglik",
+    "scale": "dispersion",
+    "fittedvalues": "predict(data)",
+    "predict_proba": "predict(data)",
+    "fixef": "fixed_effects",
+    "get_margeff": "marginal_effects(data)",
+    "n_iter_": "passes",
+    "fit": "fastglm.fit(formula, data), which returns the model already fitted",
+}
+
+
+def _count(value: float) -> float:
+    return int(value) if value.is_integer() else value
+
+
+class Model:
+    """A fitted generalised linear model. It holds no rows.
+
+    Examples
+    --------
+    >>> import fastglm, pandas as pd
+    >>> data = pd.DataFrame({"y": [1.0, 3.0, 2.0, 6.0], "x": [0, 1, 2, 3]})
+    >>> fastglm.fit("y ~ x", data).coef.round(2).to_dict()
+    {'Intercept': 0.9, 'x': 1.4}
+    """
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    def __getattr__(self, name: str) -> Any:
+        hint = f" Use {_HABITS[name]}." if name in _HABITS else ""
+        raise AttributeError(f"A fastglm Model has no {name!r}.{hint}")
+
+    def __repr__(self) -> str:
+        return f"<fastglm.Model {self.formula!r}, {self.family}, {self.nobs:,} rows>"
+
+    # What was fitted
+
+    @property
+    def formula(self) -> str:
+        """The formula, as it was given."""
+        return self.state.design.formula.text
+
+    @property
+    def family(self) -> Family:
+        """The family, with its `link` and any estimated `theta` or `precision`."""
+        return self.state.predictor.family.fitted(self.state.predictor.extras)
+
+    @property
+    def classes(self) -> list[Any]:
+        """The classes of a binomial, multinomial or Dirichlet response, in order."""
+        return list(self.state.classes)
+
+    # Estimates
+
+    @cached_property
+    def coef(self) -> "pd.Series | pd.DataFrame":
+        """The estimates by column name, with a column for each class if there are several."""
+        from fastglm.model import tables
+
+        return tables.by_column(self.state, self.state.estimates)
+
+    @cached_property
+    def std_errors(self) -> "pd.Series | pd.DataFrame":
+        """The standard errors, shaped like `coef`; NaN in a penalised fit."""
+        from fastglm.model import tables
+
+        return tables.by_column(self.state, self.state.errors)
+
+    @property
+    def cov(self) -> "pd.DataFrame":
+        """The covariance of the estimates."""
+        from fastglm.model import tables
+
+        return tables.covariance(self.state)
+
+    @property
+    def fixed_effects(self) -> "dict[str, pd.Series]":
+        """Each absorbed factor's effects. Those after the first start at zero."""
+        from fastglm.model import tables
+
+        return tables.fixed_effects(self.state)
+
+    @property
+    def aliased(self) -> list[str]:
+        """The columns that earlier ones make redundant. Their estimates are NaN."""
+        return self.state.design.names_at(self.state.aliased)
+
+    @property
+    def separated(self) -> list[str]:
+        """The columns without a finite estimate."""
+        return self.state.design.names_at(list(self.state.separated))
+
+    # Measures
+
+    @property
+    def deviance(self) -> float:
+        """The residual deviance; `-2 * loglik` for the beta and Dirichlet families."""
+        return self.state.statistics.deviance
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance of the intercept and the offset alone."""
+        return self.state.statistics.null_deviance
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood; NaN where the family has none."""
+        return self.state.statistics.loglik
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return 2 * self.state.statistics.parameters - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return math.log(self.nobs) * self.state.statistics.parameters - 2 * self.loglik
+
+    @property
+    def dispersion(self) -> float:
+        """Pearson's estimate where the family has one, and otherwise 1."""
+        return self.state.statistics.dispersion
+
+    @property
+    def nobs(self) -> float:
+        """The rows fitted, each counted by its frequency weight."""
+        return _count(float(self.state.statistics.nobs))
+
+    @property
+    def df_resid(self) -> float:
+        """The residual degrees of freedom."""
+        return _count(float(self.state.statistics.df_resid))
+
+    # How the fit went
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """The rows left out, by reason."""
+        return dict(self.state.history.dropped)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The fit's warnings."""
+        covariance = self.state.covariance
+        return [
+            *self.state.history.warnings,
+            *(covariance.warnings if covariance else ()),
+        ]
+
+    @property
+    def passes(self) -> int:
+        """The sweeps over all the rows, after the survey."""
+        return self.state.history.passes
+
+    @property
+    def hessian_passes(self) -> int:
+        """Those of the passes that summed the whole Hessian."""
+        return self.state.history.hessian_passes
+
+    @property
+    def reads(self) -> int:
+        """The times that the source was decoded, the survey included."""
+        return self.state.history.reads
+
+    # Inference
+
+    def summary(self) -> "Summary":
+        """The fit at a glance, to print or to show in a notebook."""
+        from fastglm.model.summary import Summary
+
+        return Summary(self)
+
+    def table(self, level: float = 0.95) -> "pd.DataFrame":
+        """Each estimate with its standard error, test and confidence interval."""
+        from fastglm.model import tables
+
+        return tables.coefficients(self.state, level)
+
+    def relativities(self, level: float = 0.95) -> "pd.DataFrame":
+        """Each level of each factor, with its exponentiated estimate, rows and exposure."""
+        from fastglm.model import tables
+
+        return tables.relativities(self.state, level)
+
+    def term_tests(self) -> "pd.DataFrame":
+        """The Wald chi-square test that all of a term's coefficients are zero."""
+        from fastglm.model import hypotheses
+
+        return hypotheses.term_tests(self.state)
+
+    def lr_test(self, other: "Model") -> "pd.Series":
+        """The likelihood-ratio test against a nested model, fitted to the same rows.
+
+        Where the dispersion is estimated, it is an F test.
+        """
+        from fastglm.model import hypotheses
+
+        return hypotheses.likelihood_ratio(self.state, other.state)
+
+    def with_cov(
+        self,
+        data: Any,
+        cov: str = "classical",
+        cluster: str | Sequence[str] | None = None,
+        *,
+        memory: int | str | None = None,
+    ) -> "Model":
+        """The same estimates with another covariance, from the data that was fitted."""
+        from fastglm.model import recovariance
+
+        return Model(recovariance.with_cov(self.state, data, cov, cluster, memory))
+
+    def marginal_effects(
+        self, data: Any, level: float = 0.95, unseen: str = "error"
+    ) -> "pd.DataFrame":
+        """Average effects on the response: a slope for a number, a contrast for a level."""
+        from fastglm.model import margins
+
+        return margins.marginal_effects(self.state, data, level, unseen)
+
+    # Prediction
+
+    def predict(
+        self,
+        data: Any,
+        kind: str = "response",
+        unseen: str = "error",
+        offset: bool = True,
+    ) -> np.ndarray:
+        """A prediction for each row of `data`, in order; NaN where an input is missing.
+
+        Parameters
+        ----------
+        kind
+            `"response"` for the mean, `"link"` for the linear predictor, or `"class"`.
+        unseen
+            For a level that the fit did not see: `"error"`, `"nan"` or `"reference"`.
+        offset
+            Whether to add the offset. Without it, a rate is per unit of exposure.
+        """
+        return scoring.predict(self.state, data, kind, unseen, offset)
+
+    def predict_interval(
+        self, data: Any, level: float = 0.95, unseen: str = "error", offset: bool = True
+    ) -> "pd.DataFrame":
+        """The `mean` of each row, with a confidence interval built on the link scale."""
+        from fastglm.model import intervals
+
+        return intervals.predict_interval(self.state, data, level, unseen, offset)
+
+    def predict_to(
+        self,
+        data: Any,
+        out: str | os.PathLike[str],
+        keep: Sequence[str] = (),
+        name: str = "prediction",
+        overwrite: bool = False,
+        *,
+        kind: str = "response",
+        unseen: str = "error",
+        offset: bool = True,
+        storage_options: dict[str, Any] | None = None,
+        memory: int | str | None = None,
+        progress: bool | None = None,
+    ) -> dict[str, int]:
+        """Stream the predictions, and the columns in `keep`, to a Parquet folder or URL.
+
+        `_SUCCESS` is written last. Returns the counts of `rows`, `missing` and `unseen`.
+        """
+        from fastglm.model import writing
+
+        return writing.predict_to(
+            self.state,
+            data,
+            out,
+            keep,
+            name,
+            overwrite,
+            kind,
+            unseen,
+            offset,
+            storage_options,
+            memory,
+            progress,
+        )
+
+    def evaluate(
+        self,
+        data: Any,
+        by: Sequence[str] = (),
+        *,
+        unseen: str = "error",
+        memory: int | str | None = None,
+        progress: bool | None = None,
+    ) -> "Evaluation":
+        """Out of core: `metrics`, `lift`, `calibration`, and actual against expected `by`."""
+        from fastglm.model import evaluation
+
+        return evaluation.evaluate(self.state, data, by, unseen, memory, progress)
+
+    def report(
+        self,
+        data: Any,
+        path: str | os.PathLike[str],
+        by: Sequence[str] = (),
+        *,
+        unseen: str = "error",
+        memory: int | str | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        """Write one self-contained HTML file: the summary, effects, lift and calibration."""
+        from fastglm.model import report
+
+        results = self.evaluate(
+            data, by, unseen=unseen, memory=memory, progress=progress
+        )
+        report.write(self, results, path)
+
+    def to_sql(
+        self, dialect: str = "duckdb", unseen: str = "error"
+    ) -> str | dict[Any, str]:
+        """An SQL expression for the prediction, or one for each class."""
+        from fastglm.model import sql
+
+        return sql.to_sql(self.state, dialect, unseen)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, whole or not at all. `fastglm.load` reads it."""
+        from fastglm.model import saving
+
+        saving.save(self.state, path)

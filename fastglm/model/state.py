@@ -1,0 +1,134 @@
+"""All that a model consists of, and its coefficients under the formula's names."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fastglm.design.matrix import Design
+from fastglm.passes.predictor import Predictor
+from fastglm.solve.covariance import Covariance
+from fastglm.solve.penalties import Penalty
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The measures of a fit. `pearson` is Pearson's statistic for each degree of freedom."""
+
+    nobs: float
+    df_resid: float = math.nan
+    parameters: float = math.nan
+    deviance: float = math.nan
+    null_deviance: float = math.nan
+    loglik: float = math.nan
+    dispersion: float = 1.0
+    pearson: float = math.nan
+
+
+@dataclass(frozen=True)
+class History:
+    """How a fit went. `fingerprint` is a sum of hashes that stands for its rows."""
+
+    dropped: dict[str, int] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    passes: int = 0
+    hessian_passes: int = 0
+    reads: int = 1
+    fingerprint: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A fitted model, without its methods.
+
+    `aliased` holds places in a block. `separated` maps places among the parameters to
+    the infinity that they run to, or to NaN.
+    """
+
+    design: Design
+    predictor: Predictor
+    statistics: Statistics
+    history: History
+    covariance: Covariance | None = None
+    aliased: tuple[int, ...] = ()
+    separated: dict[int, float] = field(default_factory=dict)
+    penalty: Penalty | None = None
+
+    @cached_property
+    def classes(self) -> list[Any]:
+        """The classes as the response spells them; none unless the response has any."""
+        design, family = self.design, self.predictor.family
+        response = design.formula.response
+        if design.recipe.labelled:
+            return design.factors[-1].labels.to_pylist()
+        if family.columns[1] > 2:
+            return [variable.name for variable in response]
+        if not family.counts_trials:
+            return []
+        boolean = len(response) == 1 and design.recipe.kind(response[0]) == "boolean"
+        return [False, True] if boolean else [0, 1]
+
+    @property
+    def several(self) -> bool:
+        """Whether coefficients and predictions have a column for each class."""
+        return self.predictor.family.columns[1] > 2
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """Each named coefficient's place among the parameters, predictor by predictor."""
+        starts = np.arange(self.predictor.family.predictors) * self.design.width
+        return (starts[:, None] + self.design.columns.places).ravel()
+
+    @cached_property
+    def plain(self) -> np.ndarray:
+        """The coefficients of a block's columns as the formula has them, uncentred."""
+        return self.predictor.basis.to_plain(self.predictor.coefficients)
+
+    @cached_property
+    def undefined(self) -> np.ndarray:
+        """Which named coefficients are aliased or separated."""
+        aliased = np.isin(self.places % self.design.width, self.aliased)
+        return aliased | np.isin(self.places, list(self.separated))
+
+    @cached_property
+    def estimates(self) -> np.ndarray:
+        """The named coefficients."""
+        every = self.plain.flatten()
+        every[self.places[self.undefined]] = np.nan
+        every[list(self.separated)] = list(self.separated.values())
+        return every[self.places]
+
+    @cached_property
+    def variances(self) -> np.ndarray | None:
+        """The covariance of the named coefficients."""
+        if self.covariance is None:
+            return None
+        shape, basis = self.predictor.coefficients.shape, self.predictor.basis
+        own = self.covariance.places < math.prod(shape)  # not the global parameters
+        places, matrix = (
+            self.covariance.places[own],
+            self.covariance.matrix[own][:, own],
+        )
+        for _ in range(2):  # T V T', a side at a time, a few rows at a time
+            step, parts = (
+                max(2**22 // math.prod(shape), 1),
+                [np.zeros((0, len(self.places)))],
+            )
+            for at in range(0, len(matrix), step):
+                rows = np.zeros((len(matrix[at : at + step]), math.prod(shape)))
+                rows[:, places] = matrix[at : at + step]
+                plain = basis.to_plain(rows.reshape(-1, *shape)).reshape(rows.shape)
+                parts.append(plain[:, self.places])
+            matrix = np.vstack(parts).T
+        matrix[self.undefined], matrix[:, self.undefined] = np.nan, np.nan
+        return matrix
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The standard errors of the named coefficients; NaN where there is none."""
+        if self.variances is None:
+            return np.full(len(self.places), np.nan)
+        variances = self.variances.diagonal()
+        return np.sqrt(np.where(variances >= 0, variances, np.nan))

@@ -1,0 +1,158 @@
+"""A fit at a glance, laid out as R's `summary.glm` is."""
+
+import html
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from fastglm.model.model import Model
+
+# Coefficients past this many are left to `table()`.
+MOST_ROWS = 500
+OVERDISPERSED = 2
+_STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
+
+
+def _number(value: float, digits: int = 5) -> str:
+    if math.isnan(value):
+        return "NA"
+    return f"{value:,.1f}" if 1e4 <= abs(value) < 1e12 else f"{value:.{digits}g}"
+
+
+def _p_value(p: float) -> str:
+    return "<2e-16" if p < 2e-16 else _number(p, 3)
+
+
+def _count(value: float) -> str:
+    return "NA" if math.isnan(value) else f"{value:,.15g}"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Names to the left and numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    sides = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust]
+    return [
+        "  ".join(s(c, w) for s, c, w in zip(sides, row, widths)).rstrip()
+        for row in rows
+    ]
+
+
+class Summary:
+    """A model's summary, as text and as HTML."""
+
+    def __init__(self, model: "Model") -> None:
+        self._model, self._state = model, model.state
+
+    def __repr__(self) -> str:
+        sections = (
+            self._heading(),
+            self._coefficients(),
+            self._measures(),
+            self._notes(),
+        )
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Summary | str) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _heading(self) -> list[str]:
+        model, state = self._model, self._state
+        inputs, covariance = state.design.recipe.inputs, state.covariance
+        formula = " ".join(model.formula.split())
+        rows = _count(model.nobs) + "".join(
+            f"; {n:,} dropped ({why})" for why, n in model.dropped.items()
+        )
+        facts = {
+            "Formula": formula if len(formula) < 1000 else f"{formula[:1000]} ...",
+            "Family": f"{model.family}, {model.family.link} link",
+            "Observations": rows,
+            "Weights": inputs.weights and inputs.weights.name,
+            "Frequencies": inputs.frequencies and inputs.frequencies.name,
+            "Penalty": state.penalty,
+            "Absorbed": ", ".join(
+                f"{n} ({len(e):,} levels)" for n, e in model.fixed_effects.items()
+            ),
+            "Covariance": covariance and covariance.kind,
+        }
+        if state.design.recipe.labelled and not state.several:
+            facts["Family"] = f"{facts['Family']}; success is {state.classes[1]!r}"
+        if covariance and covariance.clusters:
+            keys = (
+                f"{name} ({count:,} clusters)"
+                for name, count in covariance.clusters.items()
+            )
+            facts["Covariance"] = f"{covariance.kind}, clustered by {', '.join(keys)}"
+        return [f"{name + ':':<14}{value}" for name, value in facts.items() if value]
+
+    def _coefficients(self) -> list[str]:
+        state, table = self._state, self._model.table()
+        hidden = []
+        if (
+            state.penalty
+            and len(table) > MOST_ROWS
+            and (zeros := (table.estimate == 0).sum())
+        ):
+            table, hidden = table[table.estimate != 0], [f"({zeros:,} more are zero)"]
+        if len(table) > MOST_ROWS:
+            hidden.append(f"({len(table) - MOST_ROWS:,} more are in table())")
+        letter = "t" if state.covariance and state.covariance.df < math.inf else "z"
+        rows = [
+            ["", "Estimate", "Std. Error", f"{letter} value", f"Pr(>|{letter}|)", ""]
+        ]
+        for name, estimate, error, statistic, p, *_ in table[:MOST_ROWS].itertuples():
+            stars = next((mark for bound, mark in _STARS if p < bound), "")
+            label = f"{name[0]}: {name[1]}" if state.several else name
+            cells = (
+                _number(estimate),
+                _number(error, 4),
+                "NA" if np.isnan(statistic) else f"{statistic:.2f}",
+            )
+            rows.append([label, *cells, _p_value(p), stars])
+        if state.covariance is None:
+            return _aligned([[*row[:2], ""] for row in rows]) + hidden
+        legend = "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1"
+        return [*_aligned(rows), *hidden, "---", legend]
+
+    def _measures(self) -> list[str]:
+        model = self._model
+        if math.isnan(model.deviance):
+            return []
+        how = "estimated" if model.family.estimates_dispersion else "fixed"
+        lines = [
+            f"Dispersion:        {_number(model.dispersion)} ({how})",
+            f"Null deviance:     {_number(model.null_deviance)}",
+            f"Residual deviance: {_number(model.deviance)} on {_count(model.df_resid)} degrees of freedom",
+        ]
+        if not math.isnan(model.loglik):
+            values = (_number(value) for value in (model.loglik, model.aic, model.bic))
+            lines.append("Log-likelihood:    {}   AIC: {}   BIC: {}".format(*values))
+        return [*lines, f"Passes: {model.passes}   Reads: {model.reads}"]
+
+    def _notes(self) -> list[str]:
+        state, notes = (
+            self._state,
+            [f"Warning: {text}" for text in self._model.warnings],
+        )
+        pearson, covariance = state.statistics.pearson, state.covariance
+        ignored = (
+            covariance
+            and covariance.kind == "classical"
+            and state.statistics.dispersion == 1
+        )
+        if ignored and pearson > OVERDISPERSED:
+            notes.append(
+                f"Note: the Pearson dispersion is {pearson:.3g}, which the classical standard "
+                "errors ignore, so they are too small. Use cov='HC1' or a quasi family."
+            )
+        return notes

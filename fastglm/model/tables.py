@@ -1,0 +1,154 @@
+"""A model's estimates as pandas tables."""
+
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fastglm.design.levels import Factor
+from fastglm.design.matrix import Product
+from fastglm.errors import ArgumentError, Error
+from fastglm.model.state import State
+from fastglm.solve.covariance import Covariance
+
+
+def require_covariance(state: State, purpose: str) -> Covariance:
+    """The covariance, or an error that says why there is none."""
+    if state.covariance is None:
+        kind = "penalised" if state.penalty else "naive Bayes"
+        raise Error(f"A {kind} model has no standard errors, which {purpose} needs.")
+    return state.covariance
+
+
+def critical_value(state: State, level: float) -> float:
+    """How many standard errors a two-sided interval reaches."""
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise ArgumentError(
+            f"level lies between 0 and 1, such as 0.95, and not {level!r}."
+        )
+    df = state.covariance.df if state.covariance else np.inf
+    return float(special.stdtrit(df, (1 + level) / 2))
+
+
+def wald_table(
+    state: State,
+    estimates: np.ndarray,
+    errors: np.ndarray,
+    level: float,
+    index: pd.Index,
+) -> pd.DataFrame:
+    """Estimates with their tests and intervals, by the model's reference distribution."""
+    reach = critical_value(state, level) * errors
+    with np.errstate(all="ignore"):
+        statistic = estimates / errors
+    df = state.covariance.df if state.covariance else np.inf
+    columns = {
+        "estimate": estimates,
+        "std_error": errors,
+        "statistic": statistic,
+        "p_value": 2 * special.stdtr(df, -np.abs(statistic)),
+        "lower": estimates - reach,
+        "upper": estimates + reach,
+    }
+    return pd.DataFrame(columns, index)
+
+
+def _modelled(state: State) -> list[object]:
+    """The classes that have coefficients."""
+    return state.classes[-state.predictor.family.predictors :]
+
+
+def _index(state: State) -> pd.Index:
+    names = state.design.columns.names
+    if not state.several:
+        return pd.Index(names)
+    return pd.MultiIndex.from_product(
+        [_modelled(state), names], names=["class", "column"]
+    )
+
+
+def by_column(state: State, values: np.ndarray) -> pd.Series | pd.DataFrame:
+    """A value for each named coefficient."""
+    if not state.several:
+        return pd.Series(values, _index(state), copy=True)
+    classes = _modelled(state)
+    return pd.DataFrame(
+        values.reshape(len(classes), -1).T,
+        state.design.columns.names,
+        classes,
+        copy=True,
+    )
+
+
+def covariance(state: State) -> pd.DataFrame:
+    """See `Model.cov`."""
+    require_covariance(state, "cov")
+    return pd.DataFrame(state.variances, _index(state), _index(state), copy=True)
+
+
+def coefficients(state: State, level: float) -> pd.DataFrame:
+    """See `Model.table`."""
+    return wald_table(state, state.estimates, state.errors, level, _index(state))
+
+
+def relativities(state: State, level: float) -> pd.DataFrame:
+    """See `Model.relativities`. It covers the factors that are terms of their own."""
+    design, reach = state.design, critical_value(state, level)
+    # A level without a coefficient is the reference, which is exactly 1.
+    values = np.zeros((2, state.predictor.coefficients.size))
+    values[:, state.places] = state.estimates, state.errors
+    parts = []
+    for predictor, (estimates, errors) in enumerate(
+        zip(*values.reshape(2, -1, design.width))
+    ):
+        for product in design.products:
+            if len(product.piece) == 1 and product.indicator:
+                part = _levels(
+                    design.factors[product.factors[0]],
+                    product,
+                    estimates,
+                    errors * reach,
+                )
+                parts.append(
+                    part.assign(**{"class": _modelled(state)[predictor]})
+                    if state.several
+                    else part
+                )
+    names = ["term", "level", "relativity", "lower", "upper", "rows", "exposure"]
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=names)
+
+
+def _levels(
+    factor: Factor, product: Product, estimates: np.ndarray, reach: np.ndarray
+) -> pd.DataFrame:
+    estimates, reach = estimates[product.span], reach[product.span]
+    whole = (factor.rows == np.rint(factor.rows)).all()
+    with np.errstate(over="ignore"):
+        return pd.DataFrame(
+            {
+                "term": factor.variable.name,
+                "level": factor.names,
+                "relativity": np.exp(estimates),
+                "lower": np.exp(estimates - reach),
+                "upper": np.exp(estimates + reach),
+                "rows": factor.rows.astype(int) if whole else factor.rows,
+                "exposure": factor.exposure,
+            }
+        )
+
+
+def fixed_effects(state: State) -> dict[str, pd.Series]:
+    """See `Model.fixed_effects`. The first factor takes the constant."""
+    design, (plain,) = state.design, state.plain[:1]
+    effects, constant = {}, plain[0]
+    for at, product in reversed(list(enumerate(design.absorbed))):
+        factor = design.factors[product.factors[0]]
+        joint = len(design.formula.absorbed[at].parts) > 1
+        index = factor.names if joint else factor.labels.to_pylist()
+        series = pd.Series(
+            plain[product.span], index, name=factor.variable.name
+        ).dropna()
+        shift = series.iloc[0] if at else -constant
+        effects[factor.variable.name], constant = series - shift, constant + shift
+    return dict(reversed(effects.items()))

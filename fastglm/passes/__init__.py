@@ -1,0 +1,1 @@
+"""Sums over rows, each as chunk, combine and finalise. They know nothing of solvers."""

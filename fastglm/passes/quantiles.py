@@ -1,0 +1,201 @@
+"""What curves and bands learn from all the rows: moments and exact quantiles.
+
+The pilot brackets each quantile, and one read counts the values below each bracket and
+collects those inside. A bracket that missed, or held too many, takes another read.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.design.curves import Curve
+from fastglm.design.recipe import Recipe
+from fastglm.design.rows import Rows
+from fastglm.engine import Scan, Split
+from fastglm.passes.sweep import Sums, combine
+
+# Distinct values that the brackets of one variable may collect, and the bins that an
+# overfull bracket is cut into instead.
+MOST_VALUES = 2**21
+BINS = 4096
+
+
+class Bracket(NamedTuple):
+    """The values of the number in `row` from `low` to `high`, both included."""
+
+    row: int
+    low: float
+    high: float
+
+
+class Contents:
+    """A bracket's values with their counts or, once they are too many, its histogram."""
+
+    def __init__(self, bracket: Bracket, limit: int) -> None:
+        self._bracket, self._limit = bracket, limit
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._size, self.binned = 0, False
+
+    def copy(self) -> "Contents":
+        """Independent contents."""
+        other = Contents(self._bracket, self._limit)
+        other += self
+        return other
+
+    def __iadd__(self, other: "Contents") -> "Contents":
+        self.binned |= other.binned
+        for part in other._parts:
+            self.add(*part)
+        return self
+
+    def add(self, values: np.ndarray, counts: np.ndarray) -> None:
+        """Take in more values."""
+        self._parts.append((values, counts))
+        self._size += len(values)
+        if self._size > 2 * self._limit:
+            self.sorted()
+
+    def sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct values, or the lower edges of the bins, and their counts."""
+        values, counts = map(np.concatenate, zip(*self._parts))
+        distinct, codes = np.unique(values, return_inverse=True)
+        self.binned |= len(distinct) > self._limit
+        if self.binned:
+            distinct = self.edges()
+            codes = distinct.searchsorted(values, "right") - 1
+        self._parts = [(distinct, np.bincount(codes, counts, len(distinct)))]
+        self._size = len(distinct)
+        return self._parts[0]
+
+    def edges(self) -> np.ndarray:
+        """The lower edges of the bins."""
+        return np.unique(np.linspace(self._bracket.low, self._bracket.high, BINS))
+
+
+@dataclass(frozen=True)
+class _Read:
+    recipe: Recipe
+    ranged: tuple[int, ...]
+    brackets: tuple[Bracket, ...]
+    curves: Mapping[int, Curve]
+    limit: int
+
+    def __call__(self, items: Iterator[Rows]) -> list[Sums]:
+        sums = Sums()
+        for rows in (piece for item in items for piece in item.pieces(2**16)):
+            numbers = rows.numbers[:, rows.window]
+            counts = np.ones(len(rows)) * self.recipe.weights(rows).frequency
+            sums.add("count", counts.sum())
+            for row in self.ranged:
+                sums.add(
+                    f"max {row}", np.array([-numbers[row].min(), numbers[row].max()])
+                )
+            for row, curve in self.curves.items():
+                columns = curve.columns(numbers[row])
+                sums.add(
+                    f"gram {row}", np.einsum("ir,jr->ij", columns * counts, columns)
+                )
+            for at, (row, low, high) in enumerate(self.brackets):
+                below = numbers[row] < low
+                sums.add(f"below {at}", np.einsum("i,i", below, counts))
+                inside = np.flatnonzero(~below & (numbers[row] <= high))
+                found = sums.setdefault(
+                    f"in {at}", Contents(self.brackets[at], self.limit)
+                )
+                found.add(numbers[row][inside], counts[inside])
+        return [sums]
+
+
+def _first_brackets(
+    pilot: Rows, recipe: Recipe, row: int, levels: np.ndarray
+) -> list[Bracket]:
+    """Five standard errors of the pilot's rank on either side of each quantile."""
+    weight = np.ones(len(pilot)) * recipe.weights(pilot).frequency
+    weight *= 1 if pilot.boost is None else pilot.boost
+    order = np.argsort(pilot.numbers[row])
+    x, ranks = pilot.numbers[row][order], np.cumsum(weight[order]) / weight.sum()
+    effective = weight.sum() ** 2 / (weight**2).sum()
+    reach = 5 * np.sqrt(levels * (1 - levels) / effective) + 2 / effective
+    low, high = (x[ranks[:-1].searchsorted(levels + s * reach)] for s in (-1, 1))
+    return [Bracket(row, *ends) for ends in zip(low.tolist(), high.tolist())]
+
+
+def _locate(
+    sums: Sums, at: int, bracket: Bracket, rank: float, ends: np.ndarray
+) -> Bracket:
+    """A narrower or another bracket for the value of this rank, counted from 0."""
+    row, low, high = bracket
+    contents, below = sums[f"in {at}"], sums[f"below {at}"]
+    values, counts = contents.sorted()
+    if rank < below:
+        return Bracket(row, ends[0], np.nextafter(low, -np.inf))
+    index = int((below + np.cumsum(counts)).searchsorted(rank, "right"))
+    if index == len(values):
+        return Bracket(row, min(np.nextafter(high, np.inf), ends[1]), ends[1])
+    if not contents.binned or index == len(values) - 1:
+        return Bracket(row, values[index], values[index])
+    return Bracket(row, values[index], np.nextafter(values[index + 1], -np.inf))
+
+
+class Learned(NamedTuple):
+    """By the row of the number: its quantiles, or the sums of its curve's products."""
+
+    quantiles: dict[int, np.ndarray]
+    grams: dict[int, np.ndarray]
+
+
+def learn(
+    store: Scan | Split,
+    recipe: Recipe,
+    pilot: Rows,
+    levels: Mapping[int, np.ndarray],
+    curves: Mapping[int, Curve],
+) -> Learned:
+    """NumPy's default quantiles at `levels`, which run from 0 to 1, with rows repeated
+    by their frequencies, and the Gram matrices of `curves`.
+    """
+    wanted = [(row, p) for row, some in levels.items() for p in some[1:-1]]
+    first = [
+        bracket
+        for row, some in levels.items()
+        for bracket in _first_brackets(pilot, recipe, row, some[1:-1])
+    ]
+    limit = max(MOST_VALUES // max(len(wanted), 1), 2 * BINS)
+    read = partial(_read, store, recipe, limit)
+    head = sums = read(tuple(levels), first, curves)
+    ends = {row: head[f"max {row}"] * [-1, 1] for row in levels}
+    # Each quantile lies between the values of two neighbouring ranks.
+    spots = np.array([p for _, p in wanted]) * max(head["count"] - 1, 0)
+    ranks = np.c_[np.floor(spots), np.ceil(spots)].ravel()
+    brackets, asked = [b for b in first for _ in range(2)], first
+    while True:
+        places = {bracket: at for at, bracket in enumerate(asked)}
+        brackets = [
+            _locate(sums, places[b], b, rank, ends[b.row]) if b in places else b
+            for b, rank in zip(brackets, ranks)
+        ]
+        if not (asked := list({b: None for b in brackets if b.low < b.high})):
+            break
+        sums = read((), asked, {})
+    low, high = np.array([b.low for b in brackets]).reshape(-1, 2).T
+    inner = iter(low + (high - low) * (spots - np.floor(spots)))
+    quantiles = {
+        row: np.array([ends[row][0], *(next(inner) for _ in some[2:]), ends[row][1]])
+        for row, some in levels.items()
+    }
+    return Learned(quantiles, {row: head[f"gram {row}"] for row in curves})
+
+
+def _read(
+    store: Scan | Split,
+    recipe: Recipe,
+    limit: int,
+    ranged: tuple[int, ...],
+    brackets: Sequence[Bracket],
+    curves: Mapping[int, Curve],
+) -> Sums:
+    read = _Read(recipe, ranged, tuple(brackets), curves, limit)
+    return store.reduce(read, combine, "Quantiles")[0]

@@ -1,0 +1,115 @@
+"""The pilot: a sample that favours the rows a uniform one would miss.
+
+Each row has a uniform number, seeded by its file and position, and stays while that is
+below its chance. Chances only fall as samples merge, so they merge in any order, and a
+row's inverse chance is always its right weight.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.design.recipe import Recipe
+from fastglm.design.rows import Rows
+from fastglm.kernels.columns import favour_rare
+
+SHARE = 1 / 32
+LEAST_ROWS, MOST_ROWS = 20_000, 150_000
+ROWS_PER_NUMBER = 40
+# The rows wanted of each cell and response class, and of each column's outliers.
+CELL_ROWS, OUTLIER_ROWS = 16, 256
+_MOST_STRATA = 2**16
+
+
+class Sample(NamedTuple):
+    """Rows with their uniform numbers. Without a boost, they are all the rows."""
+
+    rows: Rows
+    draws: np.ndarray
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws the pilot, in about `memory` bytes."""
+
+    recipe: Recipe
+    memory: int
+
+    def target(self, rows: float) -> float:
+        """The size of the uniform part of a sample from this many rows."""
+        least = max(LEAST_ROWS, ROWS_PER_NUMBER * len(self.recipe.numbers))
+        affordable = self.memory / max(self.recipe.row_bytes, 1)
+        if affordable < least:
+            least = max(LEAST_ROWS // 4, least // 4, int(affordable))
+        return max(least, min(SHARE * rows, MOST_ROWS, affordable))
+
+    @cached_property
+    def _strata(self) -> list[tuple[int, ...]]:
+        """The factors of each term, whose cells must all be in the sample."""
+        places = self.recipe.factor_rows
+        found = (
+            tuple(sorted(places[v.name] for v in term.variables if v.name in places))
+            for term in self.recipe.inputs.formula.terms
+        )
+        return [group for group in dict.fromkeys(found) if group]
+
+    def thin(self, sample: Sample, heavy: frozenset[int], population: float) -> Sample:
+        """Thin rows that are part of `population` rows; `heavy` numbers have outliers."""
+        rows = sample.rows
+        if population <= self.target(population) or not len(rows):
+            return sample
+        chance = self._chance(rows, heavy, population)
+        if rows.boost is not None:
+            chance = np.minimum(chance, 1 / rows.boost)
+        kept = np.flatnonzero(sample.draws < chance)
+        boost = 1 / np.minimum(chance[kept], 1)
+        return Sample(replace(rows.take(kept), boost=boost), sample.draws[kept])
+
+    def _chance(
+        self, rows: Rows, heavy: frozenset[int], population: float
+    ) -> np.ndarray:
+        recipe, target = self.recipe, self.target(population)
+        boost = np.ones(len(rows)) if rows.boost is None else rows.boost
+        part = target * boost.sum() / population  # of the target, for these rows
+        chance = np.full(len(rows), target / population)
+
+        classes, count = self._classes(rows)
+        if count > 1:
+            quota = part / (2 * count)
+            favour_rare(
+                0 * classes, classes, boost, np.zeros((1, count)), quota, chance
+            )
+            heavy -= set(range(recipe.offset_rows.stop, recipe.response_rows.stop))
+        for group in self._strata:
+            sizes = [len(rows.labels[at]) for at in group]
+            strata = math.prod(sizes) * count
+            quota = min(CELL_ROWS, 2 * target / strata / len(self._strata))
+            if strata <= _MOST_STRATA and quota >= 1:
+                cells = rows.codes[group[0]]
+                for at, size in zip(group[1:], sizes[1:]):
+                    cells = cells * size + rows.codes[at]
+                counts = np.zeros((math.prod(sizes), count))
+                favour_rare(cells, classes, boost, counts, float(quota), chance)
+
+        sizes = [(recipe.weight(replace(rows, boost=None)), part / 4)]
+        for at in heavy:
+            x = rows.numbers[at]
+            spread = (x - np.einsum("i,i", x, boost) / boost.sum()) ** 2
+            sizes.append((spread, min(OUTLIER_ROWS, part / 4 / len(heavy))))
+        for size, quota in sizes:
+            if size is not None and (total := np.einsum("i,i", size, boost)) > 0:
+                np.maximum(chance, size * (quota / total), out=chance)
+        return chance
+
+    def _classes(self, rows: Rows) -> tuple[np.ndarray, int]:
+        """Each row's class of response, and their number."""
+        family = self.recipe.inputs.family
+        if self.recipe.labelled:
+            return rows.codes[-1], len(rows.labels[-1])
+        if family is None or not family.can_separate:
+            return np.zeros(len(rows), rows.codes.dtype), 1
+        sides = family.sides(rows.numbers[self.recipe.response_rows])
+        return (sides + 1).astype(rows.codes.dtype), 3

@@ -1,0 +1,1 @@
+"""Newton's method, penalties and covariances. They see the rows only as sums."""

@@ -1,0 +1,99 @@
+"""Cholesky's factorisation in the columns' own order, skipping those that add nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+# A pivot above this share of its diagonal entry is beyond doubt.
+_CLEAR = 1e-5
+# The rounding in a pivot, relative to the sum of the squares that cancel in it.
+_NOISE = 2e-15
+_PANEL = 64
+
+
+class Cholesky(NamedTuple):
+    """`matrix = L L'` on the `kept` columns, with `L = scale[:, None] * lower`.
+
+    `pivots` holds the square that each column has left after the earlier ones. A skipped
+    column of `lower` is that of the identity.
+    """
+
+    lower: np.ndarray
+    scale: np.ndarray
+    kept: np.ndarray
+    pivots: np.ndarray
+
+    @property
+    def indefinite(self) -> bool:
+        """Whether the matrix curves downward, beyond rounding."""
+        return bool((~(self.pivots >= -1e-7 * self.scale**2)).any())
+
+    def _reduced(self) -> np.ndarray:
+        return (
+            self.lower if self.kept.all() else self.lower[np.ix_(self.kept, self.kept)]
+        )
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        """The solution, along the last axis, that is zero in the skipped columns."""
+        out = np.zeros(right.shape)
+        if self.kept.any():
+            scaled = (right / self.scale)[..., self.kept]
+            out[..., self.kept] = lapack.dpotrs(self._reduced(), scaled.T, lower=1)[0].T
+        return out / self.scale
+
+    def inverse(self) -> np.ndarray:
+        """The inverse on the kept columns, and zero elsewhere."""
+        return self.solve(np.eye(len(self.kept)))
+
+    def remainder(self, column: int) -> np.ndarray:
+        """The mix of a column and earlier kept ones that is orthogonal to those."""
+        mix = np.zeros(len(self.kept))
+        mix[:column], mix[column] = -_multiples(self.lower, self.kept, column), 1
+        return mix * self.scale[column] / self.scale
+
+
+def _multiples(lower: np.ndarray, kept: np.ndarray, column: int) -> np.ndarray:
+    """The coefficients of the projection of a column on the earlier ones."""
+    if not column:
+        return np.zeros(0)
+    row = lower[column, :column] * kept[:column]
+    return lapack.dtrtrs(lower[:column, :column], row, lower=1, trans=1)[0]
+
+
+def factorise(matrix: np.ndarray, floor: np.ndarray | float = 0.0) -> Cholesky:
+    """Skip each column whose pivot is at most its `floor`, or no more than rounding."""
+    size = len(matrix)
+    scale = np.sqrt(np.abs(matrix.diagonal()))
+    scale[~(scale > 1e-150)] = 1
+    unit, floors = matrix / scale / scale[:, None], floor / scale**2 + 1e-300
+    if size:
+        lower, failed = lapack.dpotrf(unit, lower=1, clean=1)
+        pivots = lower.diagonal() ** 2
+        if not failed and (pivots > np.maximum(floors, _CLEAR)).all():
+            return Cholesky(lower, scale, np.ones(size, bool), pivots * scale**2)
+    lower, kept, pivots = (
+        np.zeros((size, size), order="F"),
+        np.zeros(size, bool),
+        np.zeros(size),
+    )
+    for start in range(0, size, _PANEL):
+        stop = min(start + _PANEL, size)
+        panel = (
+            unit[start:, start:stop]
+            - lower[start:, :start] @ lower[start:stop, :start].T
+        )
+        for j in range(start, stop):
+            column = (
+                panel[j - start :, j - start] - lower[j:, start:j] @ lower[j, start:j]
+            )
+            pivots[j], kept[j] = column[0], column[0] > floors[j]
+            if kept[j] and column[0] < _CLEAR:
+                kept[j] = column[0] > _NOISE * (
+                    1 + (_multiples(lower, kept, j) ** 2).sum()
+                )
+            if kept[j]:
+                lower[j:, j] = column / np.sqrt(column[0])
+            else:
+                lower[j, j] = 1
+    return Cholesky(lower, scale, kept, pivots * scale**2)

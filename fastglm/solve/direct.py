@@ -1,0 +1,224 @@
+"""Newton steps from a Hessian matrix, with a pilot to save passes."""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+
+import numpy as np
+
+from fastglm.errors import ConvergenceError
+from fastglm.passes.objective import Objective, Point
+from fastglm.passes.sweep import Job, Sweeper
+from fastglm.solve.cholesky import factorise
+from fastglm.solve.newton import Method, Step, Tolerance, newton
+from fastglm.solve.regulariser import IndefiniteError, Regulariser
+
+# The pilot speaks for all rows' drift if it has this share of the curvature everywhere.
+COVERAGE = 0.05
+# Below this drift the loss is as good as quadratic, and the surrogate adds nothing.
+SURROGATE = Tolerance(math.inf, 3e-3)
+# Steps without a fresh Hessian go on while each is below this share of the last.
+CONTRACTION = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted(Objective):
+    """An objective plus `slope'd + d' curvature d / 2`, where `d = b - origin`."""
+
+    origin: np.ndarray = field(kw_only=True)
+    slope: np.ndarray = field(kw_only=True)
+    curvature: np.ndarray = field(kw_only=True)
+
+    @classmethod
+    def of(
+        cls,
+        base: Objective,
+        origin: np.ndarray,
+        slope: np.ndarray,
+        curvature: np.ndarray,
+    ) -> "Shifted":
+        """Shift an objective."""
+        values = {part.name: getattr(base, part.name) for part in fields(Objective)}
+        return cls(**values, origin=origin, slope=slope, curvature=curvature)
+
+    def at(self, b: np.ndarray, hessian: bool = False) -> Job[Point]:
+        """The shifted loss and derivatives."""
+        point = yield from super().at(b, hessian)
+        d = b - self.origin
+        bent = self.curvature @ d
+        loss, gradient = (self.slope + bent / 2) @ d, self.slope + bent
+        point = replace(
+            point, loss=point.loss + loss, gradient=point.gradient + gradient
+        )
+        if point.observed is None or point.expected is None:
+            return point
+        observed = point.observed + self.curvature
+        same = point.expected is point.observed
+        expected = observed if same else point.expected + self.curvature
+        return replace(point, observed=observed, expected=expected)
+
+
+def surrogate(objective: Objective, pilot: Sweeper, point: Point) -> Shifted:
+    """The pilot's loss, corrected to the exact gradient and Hessian at a point.
+
+    That is the exact quadratic plus the pilot's estimate of all higher terms.
+    """
+    own = pilot.run(objective.at(point.b, True))
+    assert point.observed is not None
+    slope, curvature = point.gradient - own.gradient, point.observed - own.observed
+    return Shifted.of(objective, point.b, slope, curvature)
+
+
+def quadratic_step(
+    penalty: Regulariser, point: Point, hessians: list[np.ndarray], precision: float
+) -> tuple[Step, np.ndarray]:
+    """The step by the first of the `hessians` that has a minimum, and that Hessian."""
+    for at, hessian in enumerate(hessians):
+        try:
+            delta, stuck = penalty.minimise(point.b, point.gradient, hessian, precision)
+        except IndefiniteError:
+            continue
+        curved = max(float(delta @ hessian @ delta), 0.0)
+        squared = curved + float(penalty.pull(delta) @ delta)
+        change = float(point.gradient @ delta) + curved / 2
+        return Step(delta, squared, change, float(at > 0), stuck), hessian
+    raise ConvergenceError(
+        "The fit did not converge: the loss has lost its curvature. Rescale the response "
+        "or the offset, or use another link."
+    )
+
+
+@dataclass
+class Direct(Method):
+    """Steps from the exact Hessian or, while that is `lazy`, from an older `metric`.
+
+    Each lazy step corrects the metric by the change that it saw in the gradient (BFGS).
+    With `exact_end`, the last point has its exact Hessian, for the standard errors.
+    """
+
+    pilot: Sweeper | None = None
+    metric: np.ndarray | None = None
+    lazy: bool = False
+    exact_end: bool = True
+    exact_next: bool = True
+    # What the metric's first step should leave of the distance.
+    contraction: float = 0.2
+    _last: tuple[Point, float] | None = None
+
+    def evaluate(self, b: np.ndarray) -> Job[Point]:
+        """With the Hessian, if the next step wants it."""
+        return self.objective.at(b, self.exact_next)
+
+    def final(self, point: Point) -> bool:
+        """Standard errors need the exact Hessian."""
+        return point.observed is not None or not self.exact_end
+
+    def step(self, point: Point) -> Job[Step]:
+        """By the observed Hessian where that is positive, else by the expected one."""
+        yield from ()
+        error = min(self.tolerance.error, 1.0)
+        precision = (1e-2 * error) ** 2 * self.objective.dispersion(point)
+        if point.observed is not None and point.expected is not None:
+            hessians = [point.observed, point.expected]
+            step, hessian = quadratic_step(self.penalty, point, hessians, precision)
+            self._exact, self._last = hessian, (point, step.squared)
+            return step
+        assert self.metric is not None
+        if self._last:
+            self._update(self._last[0], point)
+        hessians = [self.metric, np.diag(np.abs(self.metric.diagonal()))]
+        step, _ = quadratic_step(self.penalty, point, hessians, precision)
+        if self._last:
+            self.contraction = math.sqrt(step.squared / max(self._last[1], 1e-300))
+        self._last = point, step.squared
+        return step._replace(
+            doubt=max(step.doubt, min(3 * self.contraction + 0.1, 1.0))
+        )
+
+    def _update(self, before: Point, after: Point) -> None:
+        assert self.metric is not None
+        moved, seen = after.b - before.b, after.gradient - before.gradient
+        foreseen = self.metric @ moved
+        if 0.1 * (foreseen @ moved) < seen @ moved < 10 * (foreseen @ moved):
+            gained = np.outer(seen, seen / (seen @ moved))
+            self.metric = (
+                self.metric + gained - np.outer(foreseen, foreseen / (foreseen @ moved))
+            )
+
+    def drift(self, point: Point, step: Step, size: float) -> Job[float]:
+        """On the pilot, which holds the extreme rows, if it covers every direction."""
+        exact = point.observed is not None
+        if (
+            not (exact or self.exact_end)
+            and size * step.doubt > self.tolerance.error / 2
+        ):
+            return math.nan
+        if self.pilot is None:
+            # Steps shrink by about their drift, which predicts that of the next.
+            guess = (
+                (size / self._size) ** 2 if exact else size / self._size * self._drift
+            )
+            self._size = size or math.inf
+            if size < 1 or guess <= self.tolerance.drift:
+                guess = yield from self.objective.drift(point.b, step.delta)
+            self._drift = guess
+            return guess
+        drift = self.pilot.run(self.objective.drift(point.b, step.delta))
+        if exact and drift and self.ends(step, size, drift) and not self._covered():
+            return (yield from self.objective.drift(point.b, step.delta))
+        return drift
+
+    def _covered(self) -> bool:
+        if self._pilots is None:
+            return False
+        rest = self._pilots - COVERAGE * self._exact
+        return not factorise(
+            rest + np.diag(self.penalty.pull(np.ones(len(rest))))
+        ).indefinite
+
+    def __post_init__(self) -> None:
+        # The pilot's own Hessian near the optimum, and the last exact one.
+        self._pilots = self.metric if self.pilot else None
+        self._exact = np.zeros((0, 0))
+        self._size, self._drift = math.inf, 0.0
+
+    def propose(
+        self, point: Point, step: Step, size: float, drift: float
+    ) -> np.ndarray:
+        """The surrogate's optimum after an exact Hessian, and else the step's end."""
+        target, exact = point.b + step.delta, point.observed is not None
+        if exact:
+            self.metric, self.contraction = self._exact, min(drift, 1.0) / 2
+            if self.pilot and drift > SURROGATE.drift and not step.doubt:
+                target = self._refined(self.pilot, point, step)
+                self.contraction /= 4
+        elif (
+            self.pilot
+            and self.exact_end
+            and drift > 0.1
+            and self.contraction < CONTRACTION
+        ):
+            fresh = self.pilot.run(self.objective.at(target, True))
+            if fresh.valid:  # a long step has outdated the pilot's Hessian
+                self.metric = self._pilots = fresh.observed
+                self._last = point, step.squared
+        left = self.contraction
+        ending = self.exact_end and self.ends(
+            step._replace(doubt=0), size * left, drift * left
+        )
+        self.exact_next = not self.lazy or ending or not left < CONTRACTION
+        return target
+
+    def _refined(self, pilot: Sweeper, point: Point, step: Step) -> np.ndarray:
+        """The surrogate's optimum, unless it misbehaves."""
+        shifted = surrogate(self.objective, pilot, point)
+        assert point.observed is not None
+        self._pilots = point.observed - shifted.curvature
+        method = Direct(shifted, SURROGATE, self.penalty)
+        starts = (point.b + share * step.delta for share in (1, 0))
+        try:
+            best = pilot.run(newton(method, starts, steps=6)).b
+        except ConvergenceError:
+            return point.b + step.delta
+        delta = best - point.b
+        sane = delta @ point.observed @ delta <= 25 * step.squared
+        return best if sane else point.b + step.delta
