@@ -1,0 +1,222 @@
+"""The commands. Heavy modules load only once one runs, so that help is instant."""
+
+from typing import Any
+
+import click
+
+import fastglm
+from fastglm.cli import options, printing
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(fastglm.__version__, prog_name="fastglm")
+def program() -> None:
+    """Exact generalised linear models on data too big for memory.
+
+    The exit status is 2 for usage or a formula, 3 for data, 4 for convergence and 75
+    for a failure that a retry may mend.
+    """
+
+
+@program.command()
+@options.data
+@click.argument("formula")
+@click.option(
+    "--family",
+    metavar="NAME",
+    default="gaussian",
+    show_default=True,
+    help="Such as binomial, poisson, gamma, 'tweedie(1.5)' or multinomial.",
+)
+@click.option("--link", metavar="NAME", help="Such as log, logit, probit or canonical.")
+@click.option("--weights", metavar="EXPRESSION", help="Prior (precision) weights.")
+@click.option("--freq-weights", metavar="EXPRESSION", help="Row counts.")
+@click.option(
+    "--missing",
+    type=click.Choice(["drop", "error"]),
+    default="drop",
+    show_default=True,
+    help="For rows that lack a used value.",
+)
+@click.option("--cov", metavar="KIND", default="classical", help="Or HC0, or HC1.")
+@click.option(
+    "--cluster",
+    metavar="COLUMN",
+    multiple=True,
+    help="Cluster the standard errors. Repeat it for more dimensions.",
+)
+@click.option(
+    "--reference",
+    type=click.Choice(["first", "largest"]),
+    default="first",
+    show_default=True,
+    help="Each factor's reference level.",
+)
+@click.option(
+    "--penalty",
+    metavar="CALL",
+    help="Such as 'ridge(1e-6)', 'lasso(0.01, standardize=True)', "
+    "'elastic_net(0.01, 0.5)' or 'group_lasso(0.01)'.",
+)
+@click.option("--start", metavar="MODEL", help="A saved model to start from.")
+@click.option("--checkpoint", metavar="FILE", help="The same command resumes from it.")
+@click.option(
+    "--tol",
+    type=float,
+    default=1e-4,
+    show_default=True,
+    help="The coefficients' bound, in standard errors.",
+)
+@click.option("--max-passes", type=int, help="Fail after this many passes.")
+@options.reading
+@click.option("--out", metavar="FILE", help="Save the model here.")
+@options.as_json
+def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
+    """Fit a model, and print its summary.
+
+    DATA is one or more Parquet or CSV files, folders, globs or URLs, or a Delta table.
+
+    \b
+    Example:
+      fastglm fit lake/policies 'claims ~ age + region' --family poisson --out model.json
+    """
+    if "~" not in formula and any("~" in path[1:] for path in given["data"]):
+        raise click.UsageError("The data comes first, and then the formula, in quotes.")
+    if out is not None:
+        options.check_writable(out, given["data"])
+    if given["penalty"] is not None:
+        given["penalty"] = options.parse_penalty(given["penalty"])
+    if given["start"] is not None:
+        given["start"] = fastglm.load(given["start"])
+    given["cluster"] = list(given["cluster"]) or None
+    with options.opened(given) as data:
+        model = fastglm.fit(formula, data, **given)
+    if out is not None:
+        model.save(out)
+    printing.print_model(model, as_json)
+
+
+@program.command()
+@options.model
+@options.data
+@click.option("--out", metavar="FOLDER", required=True, help="A folder or URL.")
+@click.option(
+    "--keep",
+    metavar="COLUMN",
+    multiple=True,
+    help="Copy this column to the output. Repeat it for more.",
+)
+@click.option(
+    "--name", default="prediction", show_default=True, help="The prediction's column."
+)
+@click.option("--overwrite", is_flag=True, help="Replace earlier predictions.")
+@click.option(
+    "--kind",
+    type=click.Choice(["response", "link", "class"]),
+    default="response",
+    show_default=True,
+    help="The mean, the linear predictor or the likeliest class.",
+)
+@click.option("--offset/--no-offset", default=True, help="Whether to add the offset.")
+@options.unseen
+@options.reading
+@options.as_json
+def predict(model: str, as_json: bool, **given: Any) -> None:
+    """Score rows into a Parquet folder, and print their counts.
+
+    \b
+    Example:
+      fastglm predict model.json lake/quotes --out lake/scores --keep quote_id
+    """
+    loaded = fastglm.load(model)
+    with options.opened(given) as data:
+        storage = dict(data.storage_options)
+        counts = loaded.predict_to(data, storage_options=storage, **given)
+    if as_json:
+        printing.print_json(counts)
+    else:
+        line = "Wrote {rows:,} rows: {missing:,} with a missing input, {unseen:,} with an unseen level."
+        click.echo(line.format(**counts))
+
+
+@program.command()
+@options.model
+@options.as_json
+def summary(model: str, as_json: bool) -> None:
+    """Print a saved model's summary.
+
+    \b
+    Example:
+      fastglm summary model.json
+    """
+    printing.print_model(fastglm.load(model), as_json)
+
+
+@program.command()
+@options.model
+@options.data
+@options.by
+@options.unseen
+@options.reading
+@options.as_json
+def evaluate(model: str, as_json: bool, **given: Any) -> None:
+    """Print metrics, lift and calibration on some data.
+
+    \b
+    Example:
+      fastglm evaluate model.json lake/policies --where 'year == 2024' --by region
+    """
+    loaded = fastglm.load(model)
+    with options.opened(given) as data:
+        results = loaded.evaluate(data, **given)
+    printing.print_evaluation(results, as_json)
+
+
+@program.command()
+@options.model
+@options.data
+@click.option("--out", metavar="FILE", required=True, help="The HTML file.")
+@options.by
+@options.unseen
+@options.reading
+def report(model: str, out: str, **given: Any) -> None:
+    """Write one self-contained HTML report.
+
+    \b
+    Example:
+      fastglm report model.json lake/policies --out report.html --by region
+    """
+    options.check_writable(out, (model, *given["data"]))
+    loaded = fastglm.load(model)
+    with options.opened(given) as data:
+        loaded.report(data, out, **given)
+
+
+@program.command()
+@options.model
+@click.option(
+    "--dialect",
+    metavar="NAME",
+    default="duckdb",
+    show_default=True,
+    help="Or postgres, spark, bigquery or snowflake.",
+)
+@options.unseen
+@options.as_json
+def sql(model: str, dialect: str, unseen: str, as_json: bool) -> None:
+    """Print the prediction as an SQL expression.
+
+    Several classes give a select list, with a column prediction_<class> for each.
+
+    \b
+    Example:
+      fastglm sql model.json --dialect postgres
+    """
+    from fastglm.model.sql import select_list
+
+    written = fastglm.load(model).to_sql(dialect, unseen)
+    if as_json:
+        printing.print_json(written)
+    else:
+        text = written if isinstance(written, str) else select_list(written, dialect)
+        click.echo(text, color=True)  # or click would strip escapes from a level

@@ -1,0 +1,147 @@
+"""The options that commands share, and what their texts mean."""
+
+import ast
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fastglm.errors import ArgumentError, DataError, FitWarning, suggestion
+
+if TYPE_CHECKING:
+    from fastglm.solve.penalties import Penalty
+    from fastglm.sources import Dataset
+
+Decorator = Callable[[Any], Any]
+MOST_PENALTY_CHARACTERS = 100_000
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda f, d: d(f), reversed(decorators), command)
+
+
+data = click.argument("data", nargs=-1, required=True)
+model = click.argument("model")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+by = click.option(
+    "--by",
+    metavar="COLUMN",
+    multiple=True,
+    help="Compare actual with expected by this column. Repeat it for more.",
+)
+unseen = click.option(
+    "--unseen",
+    type=click.Choice(["error", "nan", "reference"]),
+    default="error",
+    show_default=True,
+    help="What a level that the fit did not see gets.",
+)
+reading = _together(
+    click.option(
+        "--where", metavar="CONDITION", help="Use only the rows that meet it."
+    ),
+    click.option(
+        "--storage-options", metavar="JSON", help="Settings for an object store."
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option(
+        "--memory", metavar="SIZE", help="Memory for data in each process, as in 2GB."
+    ),
+    click.option(
+        "--progress/--no-progress",
+        default=None,
+        help="Show a progress bar.  [default: in a terminal]",
+    ),
+    click.option("--strict", is_flag=True, help="Fail on a warning, before writing."),
+)
+
+
+@contextmanager
+def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
+    """The data of `data` and `reading`, on its cluster. It takes them from `options`."""
+    from fastglm.engine import connect
+    from fastglm.sources import dataset
+
+    paths, address = list(options.pop("data")), options.pop("scheduler")
+    storage = _storage(options.pop("storage_options"))
+    source = dataset(paths, options.pop("where"), storage)
+    with ExitStack() as stack:
+        if options.pop("strict"):
+            stack.enter_context(
+                warnings.catch_warnings(action="error", category=FitWarning)
+            )
+        if address is not None:
+            try:
+                stack.enter_context(connect(address))
+            except ValueError as error:
+                raise ArgumentError(
+                    f"--scheduler takes an address such as tcp://host:8786: {error}"
+                ) from error
+        yield source
+
+
+def _storage(text: str | None) -> dict[str, Any]:
+    try:
+        options = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        options = None
+    if not isinstance(options, dict):  # the text may hold a secret, so it is not shown
+        raise ArgumentError(
+            """--storage-options takes a JSON object, such as '{"anon": true}'."""
+        )
+    return options
+
+
+def check_writable(out: str, inputs: tuple[str, ...]) -> None:
+    """Refuse, before any long work, a file that cannot or should not be written."""
+    target = Path(os.path.realpath(os.path.expanduser(out)))
+    problem = None
+    if "://" in out:
+        problem = "it must be a local file"
+    elif os.path.isdir(target):
+        problem = "it is a folder; name a file"
+    elif not os.path.isdir(target.parent):
+        problem = "its folder does not exist"
+    elif not os.access(target.parent, os.W_OK | os.X_OK):
+        problem = "its folder is read-only"
+    elif str(target) in (os.path.realpath(os.path.expanduser(p)) for p in inputs):
+        problem = "it is an input of this command"
+    if problem:
+        raise DataError(f"Cannot write {out}: {problem}.")
+
+
+def parse_penalty(text: str) -> "Penalty":
+    """The penalty that a text such as `ridge(1e-6)` spells. Nothing is executed."""
+    from fastglm.solve.penalties import PENALTIES
+
+    usage = ArgumentError(
+        f"--penalty cannot be {text[:200]!r}. Write ridge(alpha), lasso(alpha), "
+        "elastic_net(alpha, l1_ratio) or group_lasso(alpha), with any of "
+        "standardize=True, free=['term'] and weights={'term': 0.5}."
+    )
+    try:
+        call = ast.parse(text.strip()[:MOST_PENALTY_CHARACTERS], mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise usage
+        values = [ast.literal_eval(node) for node in call.args]
+        named = {str(k.arg): ast.literal_eval(k.value) for k in call.keywords}
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise usage from None
+    kinds = {name.replace("_", ""): kind for name, kind in PENALTIES.items()}
+    kind = kinds.get(call.func.id.lower().replace("_", ""))
+    if kind is None:
+        raise ArgumentError(f"{usage}{suggestion(call.func.id, PENALTIES)}")
+    if not isinstance(named.get("standardize", False), bool):
+        raise usage
+    try:
+        return kind(*values, **named)
+    except ArgumentError:
+        raise
+    except TypeError:
+        raise usage from None
