@@ -132,6 +132,18 @@ class Family:
         """Each row's loss and derivatives; not finite where the mean is invalid."""
         raise NotImplementedError
 
+    def stiffness(
+        self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray
+    ) -> np.ndarray:
+        """Matrices of values whose relative changes bound that of a row's Hessians.
+
+        The first axis is the kind of Hessian. They are NaN where the mean is invalid.
+        """
+        terms = self.terms(y, eta, extras)
+        own = [a * (a + 3) // 2 for a in range(self.predictors)]  # the diagonal
+        kinds = [terms.expected] + [terms.observed] * (self.link != self.canonical_link)
+        return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss.sum()
+
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """The expected response."""
         return self.function.mean(eta)

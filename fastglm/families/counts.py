@@ -1,6 +1,7 @@
 """Families of counts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from fastglm.errors import ArgumentError
 from fastglm.families.base import RowTerms, VarianceFamily, Weights
 from fastglm.families.power import PowerFamily
+from fastglm.jit import kernel
 from fastglm.kernels.elementary import divergence, gammas, log, log1p, stirling_errors
 
 
@@ -17,12 +19,32 @@ def whole(x: np.ndarray) -> bool:
     return bool((np.abs(x - np.rint(x)) <= 1e-7 * np.maximum(x, 1)).all())
 
 
+@kernel
+def _as_counts(y: np.ndarray, out: np.ndarray) -> int:
+    """Write `y` as integers, and return the largest; or -1 if any is not a small count."""
+    top, odd = 0, 0
+    for r in range(len(y)):
+        out[r] = min(y[r], 1e9)
+        top, odd = max(top, out[r]), odd + (out[r] != y[r])
+    return -1 if odd else top
+
+
+def by_count(function: Callable[[np.ndarray], np.ndarray], y: np.ndarray) -> np.ndarray:
+    """`function(y)`, along its last axis, from a table where `y` holds small counts."""
+    counts = np.empty(len(y), np.int32)
+    top = _as_counts(np.ascontiguousarray(y), counts)
+    if not 0 <= top < len(y) / 4:
+        return function(y)
+    return function(np.arange(top + 1.0)).take(counts, axis=-1, mode="clip")
+
+
+def _saturated(y: np.ndarray) -> np.ndarray:
+    return y * log(y + 1e-307) - y - gammas(y + 1)[0]
+
+
 def saturated_poisson(y: np.ndarray) -> np.ndarray:
     """`log P(y)` at the Poisson mean `y`: `y log y - y - log y!`."""
-    top = y.max()
-    if top < y.size / 4 and (y == (count := y.astype(np.intp))).all():
-        return saturated_poisson(np.arange(top + 1))[count]
-    return np.where(y > 0, y * log(y), 0) - y - gammas(y + 1)[0]
+    return by_count(_saturated, y.ravel()).reshape(y.shape)
 
 
 @dataclass(frozen=True)
@@ -43,9 +65,9 @@ class Poisson(QuasiPoisson):
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The saturated log-likelihood, which only whole numbers have."""
-        if not whole(y):
-            return np.array([math.nan])
-        saturated = saturated_poisson(y[0])
+        saturated = by_count(
+            lambda v: _saturated(v) if whole(v) else v * math.nan, y[0]
+        )
         return np.array([(saturated * (weights.prior * weights.frequency)).sum()])
 
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
@@ -123,14 +145,14 @@ class NegativeBinomial(VarianceFamily):
         spare = (y + self._theta) * log1p((y - mu) / (mu + self._theta)) - (y - mu)
         return divergence(y, mu) - spare
 
-    def _spread(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How much less likely a count is than under Poisson, when it is its own mean.
-
-        The second result is the change in `stirling_errors` from theta to `y + theta`.
+    def _spread(self, y: np.ndarray) -> np.ndarray:
+        """How much less likely a count is than under Poisson, when it is its own mean;
+        then the change in the other two `stirling_errors` from theta to `y + theta`.
         """
         errors = stirling_errors(y + self._theta)
-        errors -= stirling_errors(np.array(self._theta, ndmin=y.ndim))
-        return 0.5 * log1p(y / self._theta) - errors[0], errors
+        errors -= stirling_errors(np.array([self._theta]))
+        errors[0] = 0.5 * log1p(y / self._theta) - errors[0]
+        return errors
 
     def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
         """With theta free, the loss is the negative log-likelihood, up to a constant."""
@@ -139,12 +161,12 @@ class NegativeBinomial(VarianceFamily):
         given = self.fitted(extras)
         inner, theta = given.terms(y, eta, extras[:0]), given._theta
         mu = self.mean(eta)
-        spread, errors = given._spread(y)
+        spread, *errors = by_count(given._spread, y[0])
         z = (y - mu) / (mu + theta)
-        slope = -theta * (log1p(z) - z + errors[1])
+        slope = -theta * (log1p(z) - z + errors[0])
 
         def observed() -> np.ndarray:
-            second = slope - theta * theta * (errors[2] + z * z / (y + theta))
+            second = slope - theta * theta * (errors[1] + z * z / (y + theta))
             cross = inner.slope * mu / (mu + theta)
             return np.vstack([inner.observed(), cross, second])
 
@@ -153,14 +175,14 @@ class NegativeBinomial(VarianceFamily):
             return np.vstack([inner.expected(), np.zeros_like(mu), slope * slope])
 
         slopes = np.vstack([inner.slope, slope])
-        loss = inner.loss + spread[0]
+        loss = inner.loss + spread
         return RowTerms(loss, slopes, observed, expected, inner.pearson)
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The saturated log-likelihood."""
         saturated = saturated_poisson(y[0])
         if self.theta != math.inf:
-            saturated = saturated - self._spread(y[0])[0]
+            saturated = saturated - by_count(self._spread, y[0])[0]
         return np.array([(saturated * (weights.prior * weights.frequency)).sum()])
 
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:

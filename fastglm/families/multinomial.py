@@ -91,6 +91,12 @@ class Multinomial(Family):
 
         return RowTerms(loss, p - y[-self.predictors :], curvature, curvature)
 
+    def stiffness(
+        self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray
+    ) -> np.ndarray:
+        """The Hessian is a sum over pairs of classes, each times both their shares."""
+        return self.mean(eta)[None] ** 2
+
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The saturated log-likelihood."""
         return saturated_multinomial(y, weights)

@@ -56,7 +56,9 @@ def solve(
     while True:
         free = absorbed_places(design, family, counts > 0, aliased)
         objective = objective_of(study, family, free=free)
-        method = Truncated(objective, study.request.tolerance, design=design)
+        method = Truncated(
+            objective, study.request.tolerance, design=design, sample=study.local
+        )
         starts = warm_starts(study, objective, cold_starts(study, objective), guess)
         job = newton(
             method, starts, Runaway(objective), riders.remember("fit", objective)

@@ -12,7 +12,7 @@ from fastglm.design.basis import Basis
 from fastglm.errors import ConvergenceError
 from fastglm.families import Family
 from fastglm.fitting.checkpoint import Checkpoint
-from fastglm.fitting.starting import Guess, direct
+from fastglm.fitting.starting import Guess, cold_starts, warm_starts
 from fastglm.fitting.study import Study
 from fastglm.model.state import Statistics
 from fastglm.passes.derivatives import Totals
@@ -20,6 +20,7 @@ from fastglm.passes.objective import Objective
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Job, Sums, ask, together
 from fastglm.solve.covariance import Bread
+from fastglm.solve.direct import Direct
 from fastglm.solve.newton import Solution, Tolerance, newton
 
 # The error in the null deviance is below this share of the last step's gain.
@@ -91,9 +92,9 @@ class Riders:
         objective = Objective(family, Basis(np.zeros(0)), 1, free, study.survey.nobs)
         if not len(free):
             return 2 * (yield from objective.at(np.zeros(0))).loss
-        method, starts = direct(
-            study, objective, NULL, guess=self._checkpoint.guess("null")
-        )
+        method = Direct(objective, NULL, pilot=study.pilot)
+        cold = cold_starts(study, objective)
+        starts = warm_starts(study, objective, cold, self._checkpoint.guess("null"))
         try:
             solution = yield from newton(
                 method, starts, None, self.remember("null", objective), 60

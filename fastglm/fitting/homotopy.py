@@ -141,7 +141,7 @@ def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
 def _guide(
     problem: Problem, corrected: Shifted, penalty: Regulariser, starts: list[np.ndarray]
 ) -> Solution | None:
-    method = Direct(corrected, Tolerance(math.inf, ROUGH.drift / 3), penalty)
+    method = Direct(corrected, Tolerance(math.inf, ROUGH.drift / 6), penalty)
     try:
         return problem.study.local.run(newton(method, starts, steps=8))
     except ConvergenceError:

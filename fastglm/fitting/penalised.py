@@ -73,7 +73,12 @@ class Problem:
             self._null, objective, regulariser.pull(np.ones(len(objective.free)))
         )
         return Truncated(
-            objective, tolerance, regulariser, design=design, balance=balance
+            objective,
+            tolerance,
+            regulariser,
+            design=design,
+            sample=self.study.local,
+            balance=balance,
         )
 
     @cached_property

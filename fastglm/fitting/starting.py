@@ -22,7 +22,7 @@ from fastglm.solve.newton import Solution, Tolerance, newton
 from fastglm.solve.regulariser import NO_PENALTY, Regulariser
 
 # The pilot's optimum is far from the true one, so it need not be found exactly.
-ROUGH = Tolerance(math.inf, 0.1)
+ROUGH = Tolerance(math.inf, 0.3)
 # The share of its first curvature that is added to the pilot's loss, which keeps the
 # optimum finite where only the pilot is separated.
 STIFFENING = 1e-4
@@ -143,9 +143,15 @@ def fit_pilot(
             return None
         assert first.expected is not None
         stiff = Shifted.of(objective, first.b, 0 * first.b, STIFFENING * first.expected)
-        lazy = study.lazy and objective.width > 1
         method = Direct(
-            stiff, ROUGH, penalty, None, first.expected, lazy, exact_next=False
+            stiff,
+            ROUGH,
+            penalty,
+            None,
+            first.expected,
+            study.lazy,
+            exact_next=False,
+            cold=not warm,
         )
         return study.local.run(newton(method, [first.b], steps=40))
     except ConvergenceError:
@@ -162,12 +168,11 @@ def direct(
     """The method for a fit that forms its Hessian, and its starts."""
     cold = cold_starts(study, objective)
     if not (fitted := fit_pilot(study, objective, penalty) if study.pilot else None):
-        return Direct(objective, tolerance, penalty), warm_starts(
-            study, objective, cold, guess
-        )
+        method = Direct(objective, tolerance, penalty, cold=guess is None)
+        return method, warm_starts(study, objective, cold, guess)
     assert fitted.point.observed is not None
     sampling = len(fitted.b) / len(study.sample)
-    lazy = study.lazy and study.scan.cached and objective.width > 1
+    lazy = study.lazy and study.scan.cached
     lazy &= not objective.family.quadratic and sampling < 0.05
     method = Direct(
         objective, tolerance, penalty, study.pilot, fitted.point.observed, lazy

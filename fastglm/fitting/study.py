@@ -18,6 +18,7 @@ from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan, Split
 from fastglm.errors import DataError, FormulaError
 from fastglm.families import Family
+from fastglm.fitting.blas import single_threaded
 from fastglm.fitting.request import Request
 from fastglm.kernels.block import add_transposed
 from fastglm.passes import quantiles
@@ -31,6 +32,8 @@ from fastglm.sources import Batch, open_source
 MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
 # Nanoseconds of work on the pilot below which one thread is quicker than two.
 _WORTH_THREADS = 4e6
+# Coefficients from which factorising their Hessian needs every core.
+_WORTH_BLAS_THREADS = 2_000
 
 
 @dataclass
@@ -108,6 +111,12 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
     _check_size(
         (design.width - len(design.products) - sparse) * family.predictors, most
     )
+    if (
+        design.width * family.predictors < _WORTH_BLAS_THREADS
+        or sparse
+        or request.penalty
+    ):
+        engine.cleanup.enter_context(single_threaded())
     sample = design.settle(own.items[0])
     if not whole and design.factors:
         scan.transform(design.settle)

@@ -175,6 +175,13 @@ def _sparse_transposed(
                     t1[j] += value
                     t2[k] += value
                 s += 3
+            elif s + 1 < len(slots) and slots[s + 1, 2] < 0:
+                c1, t1 = codes[slots[s + 1, 0], start:], sums[slots[s + 1, 1] :]
+                for r in range(len(u)):
+                    value, i, j = u[r], c0[r], c1[r]
+                    t0[i] += value
+                    t1[j] += value
+                s += 2
             else:
                 for r in range(len(u)):
                     t0[c0[r]] += u[r]

@@ -35,24 +35,21 @@ def favour_rare(
     counts: np.ndarray,
     quota: float,
     chance: np.ndarray,
+    stride: int,
 ) -> None:
     """Raise each row's `chance` until `quota` rows of its cell and class are expected.
 
-    `counts` is zeroed space with a row for each cell and a column for each class.
+    `counts` is zeroed space with a row for each cell and a column for each class. Only
+    one row in `stride` is counted, and a cell that this misses keeps all its rows.
     """
-    for r in range(len(cells)):
-        counts[cells[r], classes[r]] += boost[r]
-    floor, needed = chance[0], False
-    for r in range(len(chance)):
-        floor = min(floor, chance[r])
+    for r in range(0, len(cells), stride):
+        counts[cells[r], classes[r]] += stride * boost[r]
     for i in range(counts.shape[0]):
         for j in range(counts.shape[1]):
-            if counts[i, j] > 0:
-                counts[i, j] = quota / counts[i, j]
-                needed |= counts[i, j] > floor
-    if needed:
-        for r in range(len(cells)):
-            chance[r] = max(chance[r], counts[cells[r], classes[r]])
+            counts[i, j] = quota / counts[i, j]
+    for r in range(len(cells)):
+        wanted = counts[cells[r], classes[r]]
+        chance[r] = wanted if wanted > chance[r] else chance[r]
 
 
 @ordered_kernel

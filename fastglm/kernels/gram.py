@@ -7,6 +7,7 @@ import numpy as np
 
 from fastglm.jit import kernel, ordered_kernel
 from fastglm.kernels.block import Block
+from fastglm.kernels.lanes import LANES, add_lanes, aligned_zeros, padded
 
 _TILE = 512
 # Spare entries, so that the columns of a tile do not share their cache sets.
@@ -25,19 +26,19 @@ class Gram:
         sparse = block.width - leading
         self.dense = np.zeros((vectors, leading + 3, leading + 3))
         # For each sparse column: its products with the leading columns, then itself.
-        self.cross = np.zeros((vectors, sparse, leading + 1))
+        self.cross = aligned_zeros(vectors, sparse, padded(leading + 1))
         self.pairs = np.zeros((vectors, *[sparse if pairs else 0] * 2))
 
     def add(self, block: Block, weights: np.ndarray) -> None:
         """Add a block's rows, with one row of `weights` for each sum."""
         weights = np.ascontiguousarray(weights)
-        tiles = np.zeros((2, self.leading + 3, _TILE + _PADDING))
-        by_row = np.empty((_TILE, self.leading + 1))
+        tiles = aligned_zeros(2, self.leading + 3, _TILE + _PADDING)
         slots = block.slots - np.array([0, self.leading, 0])
         sparse = (block.numbers, block.codes, slots, block.start, weights)
         # Slots need the tile while it is still in the cache; dense columns alone do not
         # return to Python between tiles.
         if len(slots):
+            by_row = aligned_zeros(_TILE, self.cross.shape[2])
             _mixed(*block[:3], *sparse[1:], tiles, by_row, self.dense, self.cross)
         else:
             _dense(*block[:3], block.start, weights, tiles, self.dense)
@@ -60,12 +61,14 @@ class Gram:
     def border(self, vector: int = 0) -> np.ndarray:
         """The products of every column with the constant and the dense columns."""
         lower = np.tril(self.dense[vector, : self.leading, : self.leading])
-        return np.vstack([lower + np.tril(lower, -1).T, self.cross[vector, :, :-1]])
+        return np.vstack(
+            [lower + np.tril(lower, -1).T, self.cross[vector, :, : self.leading]]
+        )
 
     def diagonal(self, vector: int = 0) -> np.ndarray:
         """The product of each column with itself."""
         dense = self.dense[vector].diagonal()[: self.leading]
-        return np.concatenate([dense, self.cross[vector, :, -1]])
+        return np.concatenate([dense, self.cross[vector, :, self.leading]])
 
     def matrix(self, vector: int = 0) -> np.ndarray:
         """The whole symmetric matrix."""
@@ -166,20 +169,32 @@ def _mixed(
                 weighted = tiles[1, j % size]
                 for r in range(len(w)):
                     by_row[r, j] = weighted[r]
-            for s in range(len(slots)):
-                code, sums = codes[slots[s, 0], at:], cross[v, slots[s, 1] :]
-                if slots[s, 2] < 0:
-                    for r in range(len(w)):
-                        level = code[r]
-                        for j in range(by_row.shape[1]):
-                            sums[level, j] += by_row[r, j]
-                else:
+            sums, lanes, s = cross[v], by_row.shape[1], 0
+            while s < len(slots):
+                c0, at0 = codes[slots[s, 0], at:], slots[s, 1]
+                if slots[s, 2] >= 0:
                     x = numbers[slots[s, 2], at:]
-                    for r in range(len(w)):
-                        level, value = code[r], x[r]
-                        for j in range(size):
-                            sums[level, j] += value * by_row[r, j]
-                        sums[level, size] += value * value * w[r]
+                    for r in range(len(w)):  # the square has the value twice
+                        by_row[r, size] = x[r] * w[r]
+                    for j in range(0, lanes, LANES):
+                        for r in range(len(w)):
+                            to = (at0 + c0[r]) * lanes + j
+                            add_lanes(sums, to, by_row, r * lanes + j, x[r])
+                    s += 1
+                elif s + 1 < len(slots) and slots[s + 1, 2] < 0:
+                    c1, at1 = codes[slots[s + 1, 0], at:], slots[s + 1, 1]
+                    for j in range(0, lanes, LANES):
+                        for r in range(len(w)):
+                            to0, to1 = (at0 + c0[r]) * lanes, (at1 + c1[r]) * lanes
+                            add_lanes(sums, to0 + j, by_row, r * lanes + j, 1.0)
+                            add_lanes(sums, to1 + j, by_row, r * lanes + j, 1.0)
+                    s += 2
+                else:
+                    for j in range(0, lanes, LANES):
+                        for r in range(len(w)):
+                            to = (at0 + c0[r]) * lanes + j
+                            add_lanes(sums, to, by_row, r * lanes + j, 1.0)
+                    s += 1
 
 
 @kernel

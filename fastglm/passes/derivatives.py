@@ -214,18 +214,14 @@ class Drift:
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
-        family = self.before.family
-        old, new = (row_terms(at, view)[1] for at in (self.before, self.after))
-        own = [at for at, (a, b) in enumerate(pairs(family.predictors)) if a == b]
-        scale = old.expected()[own]
-        change = np.abs(new.expected()[own] - scale)
-        if family.link != family.canonical_link:
-            seen = old.observed()[own]
-            change = np.maximum(change, np.abs(new.observed()[own] - seen))
-            scale = np.maximum(scale, np.abs(seen))
+        block = view.block(self.before.basis, self.before.width)
+        old, new = (
+            at.family.stiffness(view.y, at.eta(block, view.offset), at.extras)
+            for at in (self.before, self.after)
+        )
         # Rows at a limit, or as good as at one, weigh nothing before or after.
-        floor = 1e-15 * (family.predictors > 1) + 1e-60 * scale.max() + 1e-300
-        drift = (change / (scale + floor)).max() + 0 * new.loss.sum()
+        scale = np.abs(old).max(axis=0) if len(old) > 1 else old[0]
+        drift = (np.abs(new - old) / (scale + (1e-60 * scale.max() + 1e-300))).max()
         sums.add("max drift", drift if np.isfinite(drift) else np.inf)
 
 

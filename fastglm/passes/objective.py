@@ -126,7 +126,7 @@ class Objective:
 
     def drift(self, b: np.ndarray, step: np.ndarray) -> Job[float]:
         """The greatest relative change that the step makes in any row's curvature."""
-        if self.family.quadratic or not step.any():
+        if self.family.quadratic or (np.abs(step) <= 1e-14 * np.abs(b)).all():
             return 0.0
         before, after = self.predictor(b), self.predictor(b + step)
         sums = yield from ask(Drift(before, after))

@@ -77,10 +77,12 @@ class Sampler:
         chance = np.full(len(rows), target / population)
 
         classes, count = self._classes(rows)
+        # A prime, so that rows in a repeating order are still counted fairly.
+        stride = 7 if rows.boost is None and len(rows) > 50_000 else 1
         if count > 1:
             quota = part / (2 * count)
             favour_rare(
-                0 * classes, classes, boost, np.zeros((1, count)), quota, chance
+                0 * classes, classes, boost, np.zeros((1, count)), quota, chance, stride
             )
             heavy -= set(range(recipe.offset_rows.stop, recipe.response_rows.stop))
         for group in self._strata:
@@ -92,7 +94,7 @@ class Sampler:
                 for at, size in zip(group[1:], sizes[1:]):
                     cells = cells * size + rows.codes[at]
                 counts = np.zeros((math.prod(sizes), count))
-                favour_rare(cells, classes, boost, counts, float(quota), chance)
+                favour_rare(cells, classes, boost, counts, float(quota), chance, stride)
 
         sizes = [(recipe.weight(replace(rows, boost=None)), part / 4)]
         for at in heavy:

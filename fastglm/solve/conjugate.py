@@ -12,7 +12,7 @@ from fastglm.design.matrix import Design
 from fastglm.errors import ConvergenceError
 from fastglm.passes.derivatives import pairs
 from fastglm.passes.objective import Objective, Point
-from fastglm.passes.sweep import Job
+from fastglm.passes.sweep import Job, Sweeper
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.newton import Method, Step
 from fastglm.solve.regulariser import IndefiniteError
@@ -198,19 +198,34 @@ class Truncated(Method):
     """Newton steps that are solved only as exactly as the distance left deserves."""
 
     design: Design
+    sample: Sweeper
     balance: Balance | None = None
     least: float = 1.0
-    _first: float | None = None
+    _before: float = 0.0
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """With what the preconditioner needs."""
         return self.objective.outline(b)
 
     def drift(self, point: Point, step: Step, size: float) -> Job[float]:
-        """Measured by a pass of its own, and so only for a small step."""
-        if size > 1 and not self.objective.family.quadratic:
-            return math.nan
-        return (yield from super().drift(point, step, size))
+        """By a pass of its own, unless the sample's drift is already too large."""
+        least = self.sample.run(self.objective.drift(point.b, step.delta))
+        if least and self.ends(step, size, least):
+            return (yield from self.objective.drift(point.b, step.delta))
+        return least
+
+    def propose(
+        self, point: Point, step: Step, size: float, drift: float
+    ) -> np.ndarray:
+        """Under a canonical log link, a lone level's optimum lies `log(1 + step)` away."""
+        family, delta = self.objective.family, step.delta
+        if family.link == family.canonical_link == "log" and self.balance is None:
+            free = self.objective.free
+            own = np.zeros(self.design.width, bool)
+            for effect in self.design.absorbed:
+                own[effect.span] = drift > 0.5
+            delta = np.where(own[free], np.log1p(np.maximum(delta, -0.9)), delta)
+        return point.b + delta
 
     def step(self, point: Point) -> Job[Step]:
         """By the observed Hessian where that is positive, else by the expected one."""
@@ -242,10 +257,9 @@ class Truncated(Method):
             enough = (self.tolerance.error / 10) ** 2 * objective.dispersion(
                 point, -energy / 2
             )
-            if (
-                not objective.family.quadratic
-            ):  # the next step will correct this much anyway
-                enough += energy * min(0.03, energy / (self._first or 1e-300))
+            if not objective.family.quadratic:  # the next step corrects about this much
+                shrunk = min(energy / self._before, 1.0) if self._before else 1.0
+                enough += energy * min(0.03, shrunk**2 / 4)
             return progress.error <= enough
 
         right = -(point.gradient + ridge * point.b)[None]
@@ -253,7 +267,7 @@ class Truncated(Method):
             times, precondition, right, done, self.least
         )
         delta, squared, self.least = found.x[0], float(found.energy[0]), found.least
-        self._first = self._first or squared
+        self._before = squared
         change = point.gradient @ delta + (found.image[0] - ridge * delta) @ delta / 2
         doubt = math.sqrt(found.error[0] / squared) if squared else 0.0
         return Step(delta, squared, float(change), doubt)

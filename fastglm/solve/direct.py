@@ -102,7 +102,16 @@ class Direct(Method):
     exact_next: bool = True
     # What the metric's first step should leave of the distance.
     contraction: float = 0.2
-    _last: tuple[Point, float] | None = None
+    # Whether the start is far from the optimum.
+    cold: bool = False
+
+    def __post_init__(self) -> None:
+        # The pilot's own Hessian near the optimum, and the last exact one.
+        self._pilots = self.metric if self.pilot else None
+        self._exact = np.zeros((0, 0))
+        # The last point with its step's squared length, and that step's size and drift.
+        self._last: tuple[Point, float] | None = None
+        self._size, self._drift = math.inf, 0.0
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """With the Hessian, if the next step wants it."""
@@ -146,66 +155,58 @@ class Direct(Method):
 
     def drift(self, point: Point, step: Step, size: float) -> Job[float]:
         """On the pilot, which holds the extreme rows, if it covers every direction."""
-        exact = point.observed is not None
-        if (
-            not (exact or self.exact_end)
-            and size * step.doubt > self.tolerance.error / 2
-        ):
+        exact, measure = (
+            point.observed is not None,
+            self.objective.drift(point.b, step.delta),
+        )
+        unsure = size * step.doubt > self.tolerance.error / 2
+        if unsure and not (exact or self.exact_end):
             return math.nan
         if self.pilot is None:
-            # Steps shrink by about their drift, which predicts that of the next.
-            guess = (
-                (size / self._size) ** 2 if exact else size / self._size * self._drift
-            )
-            self._size = size or math.inf
-            if size < 1 or guess <= self.tolerance.drift:
-                guess = yield from self.objective.drift(point.b, step.delta)
+            # A pass of its own, so only where the steps' shrinking says that it may
+            # end the fit, or that the fit is crawling.
+            shrunk, self._size = size / self._size, size or math.inf
+            guess = shrunk * (shrunk if exact else self._drift)
+            guess = 1.0 if self.cold and size >= 1 and not shrunk else guess
+            crawling = size < 1 and shrunk > 0.25
+            if (
+                self.objective.family.quadratic
+                or crawling
+                or guess <= self.tolerance.drift
+            ):
+                guess = yield from measure
             self._drift = guess
             return guess
-        drift = self.pilot.run(self.objective.drift(point.b, step.delta))
+        drift = self.pilot.run(measure)
         if exact and drift and self.ends(step, size, drift) and not self._covered():
             return (yield from self.objective.drift(point.b, step.delta))
         return drift
 
     def _covered(self) -> bool:
         if self._pilots is None:
-            return False
-        rest = self._pilots - COVERAGE * self._exact
-        return not factorise(
-            rest + np.diag(self.penalty.pull(np.ones(len(rest))))
-        ).indefinite
-
-    def __post_init__(self) -> None:
-        # The pilot's own Hessian near the optimum, and the last exact one.
-        self._pilots = self.metric if self.pilot else None
-        self._exact = np.zeros((0, 0))
-        self._size, self._drift = math.inf, 0.0
+            return self.objective.width == 1
+        ridge = np.diag(self.penalty.pull(np.ones(len(self._exact))))
+        return not factorise(self._pilots - COVERAGE * self._exact + ridge).indefinite
 
     def propose(
         self, point: Point, step: Step, size: float, drift: float
     ) -> np.ndarray:
         """The surrogate's optimum after an exact Hessian, and else the step's end."""
-        target, exact = point.b + step.delta, point.observed is not None
-        if exact:
+        target = point.b + step.delta
+        if point.observed is not None:
             self.metric, self.contraction = self._exact, min(drift, 1.0) / 2
             if self.pilot and drift > SURROGATE.drift and not step.doubt:
                 target = self._refined(self.pilot, point, step)
                 self.contraction /= 4
-        elif (
-            self.pilot
-            and self.exact_end
-            and drift > 0.1
-            and self.contraction < CONTRACTION
-        ):
+        elif self.pilot and drift > 0.5 and self.contraction < CONTRACTION:
             fresh = self.pilot.run(self.objective.at(target, True))
             if fresh.valid:  # a long step has outdated the pilot's Hessian
                 self.metric = self._pilots = fresh.observed
-                self._last = point, step.squared
-        left = self.contraction
-        ending = self.exact_end and self.ends(
-            step._replace(doubt=0), size * left, drift * left
-        )
-        self.exact_next = not self.lazy or ending or not left < CONTRACTION
+        # A gradient too many costs less than a Hessian too early, hence the margin.
+        left = self.contraction * (2.5 if self.pilot else 1)
+        ending = self.ends(step._replace(doubt=0), size * left, drift * left)
+        slow = not self.contraction < CONTRACTION
+        self.exact_next = not self.lazy or slow or (ending and self.exact_end)
         return target
 
     def _refined(self, pilot: Sweeper, point: Point, step: Step) -> np.ndarray:

@@ -54,7 +54,7 @@ def test_each_cell_and_class_expects_its_quota(rng, rows, quota):
         max(before, quota / boost[(cells == i) & (classes == j)].sum())
         for i, j, before in zip(cells, classes, chance)
     ]
-    favour_rare(cells, classes, boost, np.zeros((6, 3)), quota, chance)
+    favour_rare(cells, classes, boost, np.zeros((6, 3)), quota, chance, 1)
     np.testing.assert_allclose(chance, expected, rtol=1e-12)
 
 
