@@ -18,7 +18,8 @@ READER_BYTES = 128 * 2**20
 COLUMN_BYTES = 2 * 2**20
 # The shares of the budget that all readers, and the driver's sample, may take.
 READERS_SHARE = 0.6
-SAMPLE_SHARE = 0.05
+SAMPLE_SHARE = 0.12
+MOST_SAMPLE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class Scan(_Passes):
         threads = min(engine.threads // engine.processes, len(source.chunks))
         wanted = READER_BYTES + COLUMN_BYTES * len(source.kinds)
         reader = int(min(wanted, READERS_SHARE * engine.budget / threads))
-        self.sample_bytes = int(SAMPLE_SHARE * engine.budget)
+        self.sample_bytes = int(min(SAMPLE_SHARE * engine.budget, MOST_SAMPLE_BYTES))
         self._room = engine.processes * max(
             engine.budget - threads * reader - 2 * self.sample_bytes, 0
         )
