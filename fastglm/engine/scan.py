@@ -7,19 +7,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from fastglm.engine.budget import divide
 from fastglm.engine.executor import Engine, Part
 from fastglm.engine.spill import Shelf
 from fastglm.sources import Batch, Chunk, Source
 
 Combine = Callable[[list[Any]], Any]
-
-# A reader is given this much, and more for each column, if the budget allows.
-READER_BYTES = 128 * 2**20
-COLUMN_BYTES = 2 * 2**20
-# The shares of the budget that all readers, and the driver's sample, may take.
-READERS_SHARE = 0.6
-SAMPLE_SHARE = 0.12
-MOST_SAMPLE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -181,14 +174,13 @@ class Scan(_Passes):
 
     def __init__(self, engine: Engine, source: Source) -> None:
         self.engine, self.source, self.reads = engine, source, 0
-        threads = min(engine.threads // engine.processes, len(source.chunks))
-        wanted = READER_BYTES + COLUMN_BYTES * len(source.kinds)
-        reader = int(min(wanted, READERS_SHARE * engine.budget / threads))
-        self.sample_bytes = int(min(SAMPLE_SHARE * engine.budget, MOST_SAMPLE_BYTES))
-        self._room = engine.processes * max(
-            engine.budget - threads * reader - 2 * self.sample_bytes, 0
-        )
-        self._route = _Route(reader, len(source.chunks) < engine.threads)
+        threads = engine.threads // engine.processes
+        shares = divide(engine.budget, threads, source)
+        self.sample_bytes, self._room = shares.sample, engine.processes * shares.cache
+        self._route = _Route(shares.batches, shares.readers < threads)
+        self._threads = engine.threads
+        if shares.readers < min(threads, len(source.chunks)):
+            engine.threads = shares.readers  # locally, until nothing is left to decode
         self._streamed = [Part(c, c.rows, c.needs) for c in source.chunks]
         self._held: list[Part] = []
         engine.cleanup.callback(self._forget)
@@ -258,6 +250,8 @@ class Scan(_Passes):
         self._streamed = [part for part, size in zip(self._streamed, sizes) if not size]
         self._room -= sum(size[0] for size in sizes if size)
         self._route = replace(self._route, steps=(again,))
+        if self.cached:
+            self.engine.threads = self._threads
         return total
 
     def transform(self, step: Callable[[Any], Any]) -> None:
@@ -270,7 +264,7 @@ class Scan(_Passes):
         """Read what is not kept one last time, into the temporary folder."""
         self.reads += bool(self._streamed)
         self._held += self._stored(self._streamed, _same, "Storing")
-        self._streamed = []
+        self._streamed, self.engine.threads = [], self._threads
 
     def _stored(
         self, parts: list[Part], step: Callable[[Any], Any], label: str = ""
