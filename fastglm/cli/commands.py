@@ -78,7 +78,7 @@ def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
 
     \b
     Example:
-      fastglm fit lake/policies 'claims ~ age + region' --family poisson --out model.json
+      fastglm fit lake 'claims ~ age + region' --family poisson --out model.json
     """
     if "~" not in formula and any("~" in path[1:] for path in given["data"]):
         raise click.UsageError("The data comes first, and then the formula, in quotes.")
@@ -135,8 +135,10 @@ def predict(model: str, as_json: bool, **given: Any) -> None:
     if as_json:
         printing.print_json(counts)
     else:
-        line = "Wrote {rows:,} rows: {missing:,} with a missing input, {unseen:,} with an unseen level."
-        click.echo(line.format(**counts))
+        click.echo(
+            f"Wrote {counts['rows']:,} rows: {counts['missing']:,} with a missing "
+            f"input, {counts['unseen']:,} with an unseen level."
+        )
 
 
 @program.command()

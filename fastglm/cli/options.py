@@ -64,7 +64,7 @@ reading = _together(
 
 @contextmanager
 def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
-    """The data of `data` and `reading`, on its cluster. It takes them from `options`."""
+    """The data, on its cluster. It removes from `options` those that it uses."""
     from fastglm.engine import connect
     from fastglm.sources import dataset
 
