@@ -45,6 +45,9 @@ def _plain(labels: pa.Array) -> pa.Array:
         return wrap(values(labels).astype(float) + 0.0, valid(labels))  # -0 is 0
     if pa.types.is_integer(kind):
         return labels if kind == pa.uint64() else labels.cast(pa.int64())
+    if pa.types.is_timestamp(kind):  # no trailing zeros, which depend on the unit
+        zeros = r" 00:00:00(?:\.0+)?$|(?:\.0+|(\.\d*[1-9])0+)($|[Z+-])"
+        return pc.replace_substring_regex(labels.cast(pa.string()), zeros, r"\1\2")
     return labels if pa.types.is_boolean(kind) else labels.cast(pa.string())
 
 

@@ -16,7 +16,7 @@ from fastglm.design.recipe import ABSORBED, Inputs, Recipe
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, DataError, FitWarning, choose
-from fastglm.expressions import kind_of
+from fastglm.expressions import columns, kind_of
 from fastglm.kernels.block import Block
 from fastglm.model.state import State
 from fastglm.passes.predictor import Predictor
@@ -163,9 +163,10 @@ def _broad(kind: str) -> str:
 
 def _same_labels(design: Design, name: str, inputs: Inputs) -> bool:
     """Whether a column is only a factor of numbers, which a dictionary may or may not hold."""
-    factors = [f for f in design.factors if name in f.variable.name]
+    factors = [f for f in design.factors if name in columns(f.variable.expr)]
     numeric = all(kind_of(factor.labels.type) != "text" for factor in factors)
-    return bool(factors) and numeric and name in inputs.label_columns
+    coded = design.recipe.kinds[name] == "text"  # a dictionary, so never computed on
+    return bool(factors) and numeric and (coded or name in inputs.label_columns)
 
 
 def warn_unseen(counts: Counter[str], unseen: str) -> None:
