@@ -15,7 +15,7 @@ from fastglm.version import VERSION
 
 if TYPE_CHECKING:
     from fastglm import expfam, families
-    from fastglm.fitting import fit
+    from fastglm.fitting.fit import fit
     from fastglm.fitting.path import fit_path
     from fastglm.model import Model
     from fastglm.model.path import Path

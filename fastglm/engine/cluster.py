@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import fastglm
-from fastglm.errors import Error, TransientError
+from fastglm.errors import ArgumentError, Error, TransientError
 
 # The share of a worker's memory limit that a fit takes by default. Dask starts to spill
 # at 0.6, and the interpreter needs some too.
@@ -47,7 +47,14 @@ def transient() -> Iterator[None]:
 def connect(address: str) -> Iterator[Any]:
     """Run the block on the scheduler at `address`."""
     from distributed import Client
+    from distributed.comm import get_address_host_port
 
+    try:  # first, as a client that fails on its address stays the default one
+        get_address_host_port(address)
+    except (ValueError, NotImplementedError) as error:
+        raise ArgumentError(
+            f"A scheduler's address is such as tcp://host:8786, and not {address!r}."
+        ) from error
     with transient():
         client = Client(address, timeout=CONNECT_SECONDS)
     with client:
