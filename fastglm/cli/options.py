@@ -77,12 +77,7 @@ def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
                 warnings.catch_warnings(action="error", category=FitWarning)
             )
         if address is not None:
-            try:
-                stack.enter_context(connect(address))
-            except ValueError as error:
-                raise ArgumentError(
-                    f"--scheduler takes an address such as tcp://host:8786: {error}"
-                ) from error
+            stack.enter_context(connect(address))
         yield source
 
 

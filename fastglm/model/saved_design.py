@@ -34,7 +34,7 @@ def write_family(family: Any) -> Field:
             f"A model of your own family, {type(family).__name__}, cannot be saved, as "
             "a saved model holds no code. Use one of fastglm's families."
         )
-    field = {"name": family.name, "link": family.link}
+    field: Field = {"name": family.name, "link": family.link}
     if name := PARAMETERS.get(family.name):
         value = getattr(family, name)
         field[name] = None if value is None else fields.write_number(value)

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import Any
 
 from fastglm.families.base import MOVED
 from fastglm.families.links import FAR
@@ -20,7 +19,7 @@ def _probit(sql: Dialect, eta: str) -> str:
     from numpy.polynomial import chebyshev
     from scipy.special import erfcx
 
-    def smooth(u: np.ndarray) -> np.ndarray:  # (1 + z) exp(z^2 / 2) Phi(-z)
+    def smooth(u: Any) -> Any:  # (1 + z) exp(z^2 / 2) Phi(-z)
         z = _TAIL_CENTRE * (1 + u) / (1 - u)
         return (1 + z) * erfcx(z / math.sqrt(2)) / 2
 

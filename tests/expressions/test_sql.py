@@ -1,7 +1,6 @@
 from datetime import UTC, date, datetime
 from math import inf, nan
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from fastglm.errors import FormulaError
 from fastglm.expressions import evaluate, kind_of, numbers, parse
 from fastglm.expressions.sql import DIALECTS, to_number, to_sqlglot
+from tests.databases import RUNNING, connected
 
 MOMENTS = [datetime(2023, 12, 31, h, tzinfo=UTC) for h in range(13, 20)] + [None]
 TABLE = pa.record_batch(
@@ -56,18 +56,16 @@ TEXTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def database():
-    with duckdb.connect() as connection:
-        connection.register("batch", pa.Table.from_batches([TABLE]))
-        connection.execute("CREATE TABLE t AS SELECT * FROM batch")
-        connection.execute("SET TimeZone = 'America/Lima'")
+@pytest.fixture(scope="module", params=RUNNING)
+def database(request):
+    with connected(request.param) as connection:
+        connection.load(pa.Table.from_batches([TABLE]))
         yield connection
 
 
-def run(database, node):
-    query = sqlglot.select(node).from_("t").sql("duckdb")
-    return [value for (value,) in database.execute(query).fetchall()]
+def run(database, printer, expr, zones=None):
+    dialect = database.dialect
+    return database.select(printer(expr, KINDS, dialect, zones).sql(dialect))
 
 
 def expected(array):
@@ -76,12 +74,12 @@ def expected(array):
 
 
 @pytest.mark.parametrize("text", TEXTS)
-def test_duckdb_gives_what_evaluate_gives(database, text):
+def test_a_database_gives_what_evaluate_gives(database, text):
     expr = parse(text)
     result = evaluate(expr, TABLE)
-    assert run(database, to_sqlglot(expr, KINDS, "duckdb", ZONES)) == expected(result)
+    assert run(database, to_sqlglot, expr, ZONES) == expected(result)
     if kind_of(result.type) != "text":
-        doubles = run(database, to_number(expr, KINDS, "duckdb", ZONES))
+        doubles = run(database, to_number, expr, ZONES)
         assert {type(value) for value in doubles} <= {float, type(None)}
         np.testing.assert_allclose(np.array(doubles, float), numbers(result), 1e-10)
 
@@ -97,9 +95,9 @@ def grow(part):
 
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.recursive(st.sampled_from([*"xzkb2", "-0.5"]), grow, max_leaves=5))
-def test_nested_expressions_agree_with_duckdb(database, text):
+def test_nested_expressions_agree_with_a_database(database, text):
     expr = parse(text)
-    result = run(database, to_sqlglot(expr, KINDS, "duckdb"))
+    result = run(database, to_sqlglot, expr)
     assert result == expected(evaluate(expr, TABLE))
 
 
@@ -122,7 +120,7 @@ def test_each_dialect_parses_its_own_text(dialect):
 
 
 def test_a_long_sum_prints_and_a_tower_of_guards_is_refused(database):
-    total = run(database, to_number(parse("+".join("k" * 100)), KINDS, "duckdb"))
+    total = run(database, to_number, parse("+".join("k" * 100)))
     assert total[0] == 10_000
     with pytest.raises(FormulaError, match="nests too many"):
         to_number(parse("log(" * 30 + "x" + ")" * 30), KINDS, "duckdb")

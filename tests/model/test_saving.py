@@ -1,0 +1,187 @@
+import copy
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastglm
+from fastglm.model.saving import checksum
+from tests.model.every_kind import KINDS, fitted, rows
+
+# Files of format 1, and what their models gave when fitted. Never write them again.
+SAVED = Path(__file__).parent / "saved"
+RECORDED = sorted(path.stem for path in SAVED.glob("v1/*.json"))
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.json")
+    return fastglm.load(folder / "model.json")
+
+
+def signed(file, path):
+    """Write an edited file with a checksum that matches."""
+    file.pop("checksum", None)
+    path.write_text(json.dumps({**file, "checksum": checksum(file)}))
+    return path
+
+
+def saved(kind):
+    return json.loads((SAVED / "v1" / f"{kind}.json").read_text())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_model_is_the_one_that_was_saved(kind, tmp_path):
+    model = fitted(kind)
+    loaded = reloaded(model, tmp_path)
+    text = (tmp_path / "model.json").read_text()
+    json.loads(text, parse_constant=pytest.fail)
+    assert str(loaded.summary()) == str(model.summary())
+    assert (loaded.family, loaded.classes) == (model.family, model.classes)
+    assert loaded.state.design.recipe == model.state.design.recipe
+    assert loaded.state.history == model.state.history
+    assert loaded.state.penalty == model.state.penalty
+    for method in ("table", "relativities"):
+        tables = getattr(loaded, method)(), getattr(model, method)()
+        pd.testing.assert_frame_equal(*tables, check_exact=True)
+    np.testing.assert_array_equal(loaded.predict(rows()), model.predict(rows()))
+    reloaded(loaded, tmp_path)
+    assert (tmp_path / "model.json").read_text() == text
+
+
+@pytest.mark.parametrize("kind", RECORDED)
+def test_a_file_of_the_first_format_still_predicts_the_same(kind):
+    recorded = json.loads((SAVED / "results.json").read_text())[kind]
+    model = fastglm.load(SAVED / "v1" / f"{kind}.json")
+    found = model.predict(pq.read_table(SAVED / "rows.parquet"))
+    np.testing.assert_allclose(found, np.array(recorded["predictions"], float), 1e-9)
+    errors = np.array(recorded["std_errors"], float)
+    np.testing.assert_allclose(model.std_errors, errors, 1e-7)
+
+
+@pytest.mark.parametrize("kind", ["weighted", "absorbed_limits", "theta", "splines"])
+def test_a_loaded_model_gives_another_covariance(kind, tmp_path):
+    ours, theirs = (
+        model.with_cov(rows(), cluster="firm").std_errors
+        for model in (reloaded(fitted(kind), tmp_path), fitted(kind))
+    )
+    pd.testing.assert_series_equal(ours, theirs)
+
+
+def test_a_loaded_model_is_tested_against_a_fresh_one(tmp_path):
+    small, large = fitted("mean"), fitted("splines")
+    pd.testing.assert_series_equal(
+        reloaded(small, tmp_path).lr_test(large), small.lr_test(large)
+    )
+
+
+def test_spacing_order_and_encoding_do_not_matter(tmp_path):
+    text = json.dumps(saved("plain"), indent=4, sort_keys=True, ensure_ascii=False)
+    (tmp_path / "m").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert fastglm.load(tmp_path / "m").nobs == 240
+
+
+def test_any_changed_digit_or_cut_is_refused(tmp_path):
+    text, path = (SAVED / "v1/plain.json").read_text(), tmp_path / "m.json"
+    firsts = [match.start() for match in re.finditer(r"(?<![\d.])\d", text)]
+    edits = [f"{text[:i]}{(int(text[i]) + 1) % 10}{text[i + 1 :]}" for i in firsts]
+    for edit in [*edits, *(text[:end] for end in range(0, len(text) - 2, 97))]:
+        path.write_text(edit)
+        with pytest.raises(fastglm.DataError, match="damaged|later"):
+            fastglm.load(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"PAR1" * 99, "not a fastglm model"),
+        (b'{"a": 1}', "not a fastglm model"),
+        (b'{"a":' * 100_000, "damaged"),
+        (b'{"format": "fastglm.model", "version": 2}', "version 2.*Upgrade"),
+        (b'{"format": "fastglm.model", "version": 1}', "lacks 'checksum'"),
+    ],
+    ids=["parquet", "other", "deep", "later", "bare"],
+)
+def test_another_file_is_named_for_what_it_is(tmp_path, content, words):
+    (tmp_path / "m").write_bytes(content)
+    with pytest.raises(fastglm.DataError, match=words):
+        fastglm.load(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "value"),
+    [
+        ("plain", ["predictor", "coefficients"], [[1.0, 2.0]]),
+        ("plain", ["predictor", "coefficients", 0, 1], "nan"),
+        ("plain", ["predictor", "centre"], []),
+        ("plain", ["factors", 0, "reference"], 3),
+        ("plain", ["factors", 0, "labels", "values"], ["a", "a", "b"]),
+        ("plain", ["covariance", "places", 0], -1),
+        ("plain", ["covariance", "matrix"], "AAAA"),
+        ("plain", ["aliased"], [99]),
+        ("plain", ["formula", "offsets", 0, "expression"], "__import__('os')"),
+        ("long_splines", ["curves", "bs(x, df=13)", "first", 1], 10**6),
+        ("bands", ["factors", 0, "labels", "values", 0], 50),
+        ("large_numbers", ["predictor", "targets", 0], 0),
+        ("separated", ["predictor", "limits", 0], [[1.0]]),
+        ("multinomial", ["predictor", "family", "classes"], 2),
+    ],
+)
+def test_a_wrong_shape_or_index_is_refused_despite_its_checksum(
+    tmp_path, kind, route, value
+):
+    file = place = saved(kind)
+    for step in route[:-1]:
+        place = place[step]
+    place[route[-1]] = value
+    with pytest.raises(fastglm.DataError, match="damaged: (?!its checksum)"):
+        fastglm.load(signed(file, tmp_path / "m"))
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(RECORDED), st.randoms(use_true_random=False))
+def test_an_edited_file_is_refused_or_works(tmp_path_factory, kind, random):
+    place = file = saved(kind)
+    del file["checksum"]
+    while True:
+        step = random.choice([*place] if type(place) is dict else range(len(place)))
+        if not (place[step] and type(place[step]) in (dict, list)):
+            break
+        if random.random() < 0.15:
+            break
+        place = place[step]
+    place[step] = copy.copy(random.choice([None, -1, 0, 10**30, "x", [], {}, True]))
+    path = signed(file, tmp_path_factory.getbasetemp() / "edited.json")
+    with suppress(fastglm.Error):
+        model = fastglm.load(path)
+        assert "Formula" in model.summary()
+        assert len(model.predict(rows())) == 240
+
+
+def test_a_failed_save_is_a_clear_error(tmp_path):
+    with pytest.raises(fastglm.DataError, match="Cannot write"):
+        fitted("mean").save(tmp_path / "absent" / "m.json")
+    with pytest.raises(fastglm.DataError, match="Cannot read"):
+        fastglm.load(tmp_path)
+    with pytest.raises(fastglm.DataError, match="local file") as caught:
+        fitted("mean").save("s3://key:hidden@bucket/m.json")
+    assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize("unit", ["ms", "ns"])
+def test_times_are_the_same_levels_in_any_unit(unit):
+    days = pd.to_datetime(["2024-01-01", "2024-01-01 10:00:00.25"], format="ISO8601")
+    data = pd.DataFrame({"y": [1.0, 5.0, 3.0, 7.0], "t": [*days, *days]})
+    model = fastglm.fit("y ~ C(t)", data.astype({"t": "datetime64[us]"}))
+    assert list(model.coef.index)[1] == "C(t)[T.2024-01-01 10:00:00.25]"
+    other = data.astype({"t": f"datetime64[{unit}]"})
+    np.testing.assert_allclose(model.predict(other), [2, 6, 2, 6])
+    np.testing.assert_allclose(model.predict(other[:1].assign(t=days[0].date())), 2)
