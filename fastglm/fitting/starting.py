@@ -149,7 +149,7 @@ def fit_pilot(
             penalty,
             None,
             first.expected,
-            study.lazy,
+            study.saves(2.5, 1),
             exact_next=False,
             cold=not warm,
         )
@@ -172,12 +172,17 @@ def direct(
         return method, warm_starts(study, objective, cold, guess)
     assert fitted.point.observed is not None
     sampling = len(fitted.b) / len(study.sample)
-    lazy = study.lazy and study.scan.cached
-    lazy &= not objective.family.quadratic and sampling < 0.05
+    # Each step by the pilot's Hessian leaves about this share of the distance, and such
+    # steps stand in for two exact Hessians.
+    contraction = min(2 * math.sqrt(sampling), 0.9)
+    steps = 1 + math.log(1e-4) / math.log(contraction) if sampling else 0
+    lazy = (
+        study.scan.cached and not objective.family.quadratic and study.saves(steps, 2)
+    )
     method = Direct(
         objective, tolerance, penalty, study.pilot, fitted.point.observed, lazy
     )
-    method.exact_next, method.contraction = not lazy, min(2 * math.sqrt(sampling), 0.3)
+    method.exact_next, method.contraction = not lazy, min(contraction, 0.3)
     safe = next(cold)
     starts = [safe + share * (fitted.b - safe) for share in (1, 0.8, 0.4, 0)]
     if guess:

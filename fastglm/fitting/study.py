@@ -58,11 +58,10 @@ class Study:
     # The directions along which rows of absorbed groups were dropped.
     limits: list[np.ndarray] = field(default_factory=list)
 
-    @property
-    def lazy(self) -> bool:
-        """Whether a Hessian costs enough more than a gradient to be put off."""
+    def saves(self, gradients: float, hessians: float) -> bool:
+        """Whether this many passes for a gradient cost less than those for a Hessian."""
         gradient, hessian = _costs(self.design, self.family)
-        return hessian > 1.5 * gradient
+        return gradients * gradient < hessians * (gradient + hessian)
 
 
 def _costs(design: Design, family: Family) -> tuple[float, float]:
