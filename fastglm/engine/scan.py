@@ -155,10 +155,10 @@ class Split(_Passes):
 
     def __init__(self, items: Sequence[Any], tasks: int) -> None:
         self.engine = Engine(progress=False, local=True)
-        self.items, self._tasks = list(items), max(1, min(tasks, self.engine.threads))
+        self.items, self.tasks = list(items), max(1, min(tasks, self.engine.threads))
 
     def _parts(self) -> list[Part]:
-        return _even(self.items, self._tasks) or [Part([], 0)]
+        return _even(self.items, self.tasks) or [Part([], 0)]
 
     def transform(self, step: Callable[[Any], Any]) -> None:
         """Apply `step` to each item."""

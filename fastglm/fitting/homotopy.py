@@ -14,9 +14,10 @@ from fastglm.fitting.penalised import Problem
 from fastglm.fitting.starting import ROUGH, cold_starts, direct, fit_pilot
 from fastglm.passes.derivatives import Fold
 from fastglm.passes.sweep import Job, Sums, together
-from fastglm.solve.direct import Direct, Shifted, surrogate
+from fastglm.solve.direct import Direct
 from fastglm.solve.newton import Method, Solution, Tolerance, newton
 from fastglm.solve.regulariser import Regulariser
+from fastglm.solve.surrogate import Surrogate, surrogate
 
 # The most alphas that get an exact Hessian, which corrects the pilot for those nearby.
 ANCHORS = 4
@@ -131,7 +132,7 @@ def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
     for at, penalty in enumerate(penalties):
         nearest = int(np.abs(anchors - at).argmin())
         warm = [guides[-1].b] if guides else []
-        guide = _guide(problem, corrected[nearest], penalty, [*warm, rough[nearest]])
+        guide = _guide(corrected[nearest], penalty, [*warm, rough[nearest]])
         if not (guide := guide or fit_pilot(study, objective, penalty, warm)):
             return None
         guides.append(guide)
@@ -139,11 +140,11 @@ def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
 
 
 def _guide(
-    problem: Problem, corrected: Shifted, penalty: Regulariser, starts: list[np.ndarray]
+    corrected: Surrogate, penalty: Regulariser, starts: list[np.ndarray]
 ) -> Solution | None:
-    method = Direct(corrected, Tolerance(math.inf, ROUGH.drift / 6), penalty)
+    method = Direct(corrected.objective, Tolerance(math.inf, ROUGH.drift / 6), penalty)
     try:
-        return problem.study.local.run(newton(method, starts, steps=8))
+        return corrected.pilot.run(newton(method, starts, steps=8))
     except ConvergenceError:
         return None
 

@@ -17,9 +17,10 @@ from fastglm.passes.derivatives import add_curvature, weighted
 from fastglm.passes.objective import Objective, Point
 from fastglm.passes.sweep import Sums, Sweeper, View, ask
 from fastglm.solve.cholesky import factorise
-from fastglm.solve.direct import Direct, Shifted
+from fastglm.solve.direct import Direct
 from fastglm.solve.newton import Solution, Tolerance, newton
 from fastglm.solve.regulariser import NO_PENALTY, Regulariser
+from fastglm.solve.surrogate import Shifted
 
 # The pilot's optimum is far from the true one, so it need not be found exactly.
 ROUGH = Tolerance(math.inf, 0.3)

@@ -14,13 +14,17 @@ import numpy as np
 
 from fastglm.design.recipe import Recipe
 from fastglm.design.rows import Rows
+from fastglm.engine import Split
+from fastglm.kernels.block import product
 from fastglm.kernels.columns import favour_rare
+from fastglm.passes.predictor import Predictor
+from fastglm.passes.sweep import Sweeper
 
 SHARE = 1 / 32
 LEAST_ROWS, MOST_ROWS = 20_000, 150_000
 ROWS_PER_NUMBER = 40
 # The rows wanted of each cell and response class, and of each column's outliers.
-CELL_ROWS, OUTLIER_ROWS = 16, 256
+CELL_ROWS, LEAST_CELL_ROWS, OUTLIER_ROWS = 128, 16, 256
 _MOST_STRATA = 2**16
 
 
@@ -29,6 +33,16 @@ class Sample(NamedTuple):
 
     rows: Rows
     draws: np.ndarray
+
+
+def tilted(pilot: Sweeper, tilt: Predictor) -> Sweeper:
+    """The pilot with each row's weight times about one plus its predictor under `tilt`."""
+    assert isinstance(pilot.store, Split)
+    (rows,) = pilot.store.items
+    parts = (tilt.basis.apply(pilot.design.block(part)) for part in rows.pieces(2**14))
+    change = np.concatenate([product(block, tilt.coefficients)[0] for block in parts])
+    boost = np.maximum(1 + change, 0.1) * (1 if rows.boost is None else rows.boost)
+    return replace(pilot, store=Split([replace(rows, boost=boost)], pilot.store.tasks))
 
 
 @dataclass(frozen=True)
@@ -85,25 +99,31 @@ class Sampler:
                 0 * classes, classes, boost, np.zeros((1, count)), quota, chance, stride
             )
             heavy -= set(range(recipe.offset_rows.stop, recipe.response_rows.stop))
-        for group in self._strata:
-            sizes = [len(rows.labels[at]) for at in group]
-            strata = math.prod(sizes) * count
-            quota = min(CELL_ROWS, 2 * target / strata / len(self._strata))
-            if strata <= _MOST_STRATA and quota >= 1:
-                cells = rows.codes[group[0]]
-                for at, size in zip(group[1:], sizes[1:]):
-                    cells = cells * size + rows.codes[at]
-                counts = np.zeros((math.prod(sizes), count))
-                favour_rare(cells, classes, boost, counts, float(quota), chance, stride)
+        shapes = {
+            group: sizes
+            for group in self._strata
+            if math.prod(sizes := [len(rows.labels[at]) for at in group]) * count
+            <= _MOST_STRATA
+        }
+        strata = sum(map(math.prod, shapes.values())) * count
+        quota = min(CELL_ROWS, 3 * target / max(strata, 1))
+        # A cell's rows may all be here, as in a sorted lake, so it gets over its share.
+        quota = max(quota * part / target, min(quota, LEAST_CELL_ROWS))
+        for group, sizes in shapes.items() if quota >= 1 else ():
+            cells = rows.codes[group[0]]
+            for at, size in zip(group[1:], sizes[1:]):
+                cells = cells * size + rows.codes[at]
+            counts = np.zeros((math.prod(sizes), count))
+            favour_rare(cells, classes, boost, counts, float(quota), chance, stride)
 
-        sizes = [(recipe.weight(replace(rows, boost=None)), part / 4)]
+        measures = [(recipe.weight(replace(rows, boost=None)), part / 4)]
         for at in heavy:
             x = rows.numbers[at]
             spread = (x - np.einsum("i,i", x, boost) / boost.sum()) ** 2
-            sizes.append((spread, min(OUTLIER_ROWS, part / 4 / len(heavy))))
-        for size, quota in sizes:
-            if size is not None and (total := np.einsum("i,i", size, boost)) > 0:
-                np.maximum(chance, size * (quota / total), out=chance)
+            measures.append((spread, min(OUTLIER_ROWS, part / 4 / len(heavy))))
+        for measure, quota in measures:
+            if measure is not None and (total := np.einsum("i,i", measure, boost)) > 0:
+                np.maximum(chance, measure * (quota / total), out=chance)
         return chance
 
     def _classes(self, rows: Rows) -> tuple[np.ndarray, int]:

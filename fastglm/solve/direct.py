@@ -1,16 +1,17 @@
 """Newton steps from a Hessian matrix, with a pilot to save passes."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from fastglm.errors import ConvergenceError
-from fastglm.passes.objective import Objective, Point
+from fastglm.passes.objective import Point
 from fastglm.passes.sweep import Job, Sweeper
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.newton import Method, Step, Tolerance, newton
 from fastglm.solve.regulariser import IndefiniteError, Regulariser
+from fastglm.solve.surrogate import surrogate
 
 # The pilot speaks for all rows' drift if it has this share of the curvature everywhere.
 COVERAGE = 0.05
@@ -18,54 +19,6 @@ COVERAGE = 0.05
 SURROGATE = Tolerance(math.inf, 3e-3)
 # Steps without a fresh Hessian go on while each is below this share of the last.
 CONTRACTION = 0.5
-
-
-@dataclass(frozen=True, eq=False)
-class Shifted(Objective):
-    """An objective plus `slope'd + d' curvature d / 2`, where `d = b - origin`."""
-
-    origin: np.ndarray = field(kw_only=True)
-    slope: np.ndarray = field(kw_only=True)
-    curvature: np.ndarray = field(kw_only=True)
-
-    @classmethod
-    def of(
-        cls,
-        base: Objective,
-        origin: np.ndarray,
-        slope: np.ndarray,
-        curvature: np.ndarray,
-    ) -> "Shifted":
-        """Shift an objective."""
-        values = {part.name: getattr(base, part.name) for part in fields(Objective)}
-        return cls(**values, origin=origin, slope=slope, curvature=curvature)
-
-    def at(self, b: np.ndarray, hessian: bool = False) -> Job[Point]:
-        """The shifted loss and derivatives."""
-        point = yield from super().at(b, hessian)
-        d = b - self.origin
-        bent = self.curvature @ d
-        loss, gradient = (self.slope + bent / 2) @ d, self.slope + bent
-        point = replace(
-            point, loss=point.loss + loss, gradient=point.gradient + gradient
-        )
-        if point.observed is None or point.expected is None:
-            return point
-        observed = point.observed + self.curvature
-        same = point.expected is point.observed
-        expected = observed if same else point.expected + self.curvature
-        return replace(point, observed=observed, expected=expected)
-
-
-def surrogate(objective: Objective, pilot: Sweeper, point: Point) -> Shifted:
-    """The pilot's loss, corrected to the exact gradient and Hessian at a point.
-
-    That is the exact quadratic plus the pilot's estimate of all higher terms.
-    """
-    own = pilot.run(objective.at(point.b, True))
-    assert point.observed is not None
-    slope, curvature = point.gradient - own.gradient, point.observed - own.observed
-    return Shifted.of(objective, point.b, slope, curvature)
 
 
 def quadratic_step(
@@ -211,9 +164,8 @@ class Direct(Method):
 
     def _refined(self, pilot: Sweeper, point: Point, step: Step) -> np.ndarray:
         """The surrogate's optimum, unless it misbehaves."""
-        shifted = surrogate(self.objective, pilot, point)
+        shifted, pilot, self._pilots = surrogate(self.objective, pilot, point)
         assert point.observed is not None
-        self._pilots = point.observed - shifted.curvature
         method = Direct(shifted, SURROGATE, self.penalty)
         starts = (point.b + share * step.delta for share in (1, 0))
         try:
