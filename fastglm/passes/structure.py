@@ -75,6 +75,7 @@ class Unsettled:
             rows = (eta == 0).astype(float)
         else:
             rows = family.terms(view.y, eta, self.predictor.extras).expected()
+            rows[np.abs(rows) < 1e-40] = 0  # what a class at its limit has left
         add_curvature(sums, "unsettled", block, rows, len(eta))
 
 
