@@ -106,14 +106,15 @@ class Design:
 
     def _pieces(self) -> list[list[Piece]]:
         terms = self.formula.terms
-        if self.every_level:
-            return [[tuple((v, False) for v in term.variables)] for term in terms]
+        every = [[tuple((v, False) for v in term.variables)] for term in terms]
         spanning = frozenset(
             v.name
             for v in self.recipe.inputs.predictors
             if v.transform == "cr"
             or (v.name in self.recipe.factor_rows and v.transform != "i")
         )
+        if self.every_level or not spanning:
+            return every
         pieces = codings(terms, self.constant, spanning)
         for term, own in zip(terms, pieces):
             _check_references(term, own)

@@ -92,6 +92,10 @@ class Riders:
         objective = Objective(family, Basis(np.zeros(0)), 1, free, study.survey.nobs)
         if not len(free):
             return 2 * (yield from objective.at(np.zeros(0))).loss
+        design = study.design
+        if design.recipe.labelled and not (design.formula.offsets or study.limits):
+            weights = design.factors[-1].exposure  # each class is fitted by its share
+            return -2 * float(weights @ np.log(weights / weights.sum()))
         method = Direct(objective, NULL, pilot=study.pilot)
         cold = cold_starts(study, objective)
         starts = warm_starts(study, objective, cold, self._checkpoint.guess("null"))

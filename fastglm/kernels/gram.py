@@ -1,6 +1,7 @@
 """`X'WX`, summed block by block for one or more vectors of weights."""
 
 import copy
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -12,6 +13,13 @@ from fastglm.kernels.lanes import LANES, add_lanes, aligned_zeros, padded
 _TILE = 512
 # Spare entries, so that the columns of a tile do not share their cache sets.
 _PADDING = 8
+# From this many vectors of weights on, products of columns are formed, in such groups.
+_MANY, _GROUP = 15, 24
+
+
+@lru_cache(8)
+def _lower(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)
 
 
 class Gram:
@@ -40,10 +48,25 @@ class Gram:
         if len(slots):
             by_row = aligned_zeros(_TILE, self.cross.shape[2])
             _mixed(*block[:3], *sparse[1:], tiles, by_row, self.dense, self.cross)
+        elif len(weights) >= _MANY and self.leading >= _MANY:
+            self._add_many(block, weights, tiles)
         else:
             _dense(*block[:3], block.start, weights, tiles, self.dense)
         if len(slots) > 1 and self.pairs.size:
             _pairs(*sparse, self.pairs)
+
+    def _add_many(self, block: Block, weights: np.ndarray, tiles: np.ndarray) -> None:
+        i, j = _lower(self.leading).nonzero()
+        pairs = np.resize(np.c_[i, j], (-(-len(i) // _GROUP), _GROUP, 2))
+        left, right = (
+            aligned_zeros(n + 3, _TILE + _PADDING) for n in (len(weights), _GROUP)
+        )
+        out = np.zeros((len(pairs), len(left), len(right)))
+        _many(*block[:3], block.start, weights, tiles, left, right, pairs, out)
+        sums = (
+            out[:, : len(weights), :_GROUP].transpose(1, 0, 2).reshape(len(weights), -1)
+        )
+        self.dense[:, i, j] += sums[:, : len(i)]
 
     def copy(self) -> Self:
         """Independent sums."""
@@ -60,9 +83,12 @@ class Gram:
 
     def border(self, vector: int = 0) -> np.ndarray:
         """The products of every column with the constant and the dense columns."""
-        lower = np.tril(self.dense[vector, : self.leading, : self.leading])
+        half = self.dense[vector, : self.leading, : self.leading]
         return np.vstack(
-            [lower + np.tril(lower, -1).T, self.cross[vector, :, : self.leading]]
+            [
+                np.where(_lower(self.leading), half, half.T),
+                self.cross[vector, :, : self.leading],
+            ]
         )
 
     def diagonal(self, vector: int = 0) -> np.ndarray:
@@ -107,14 +133,19 @@ def _fill(
 
 
 @kernel
-def _multiply(tiles: np.ndarray, size: int, rows: int, out: np.ndarray) -> None:
-    """Add the lower triangle of `tiles[0] @ tiles[1].T`, four by three in registers."""
-    for panel in range(0, size, 48):  # a panel of the right side stays in the L2 cache
-        for i in range(panel, size, 4):
-            a0, a1 = tiles[0, i], tiles[0, i + 1]
-            a2, a3 = tiles[0, i + 2], tiles[0, i + 3]
-            for j in range(panel, min(i + 4, panel + 48, size), 3):
-                b0, b1, b2 = tiles[1, j], tiles[1, j + 1], tiles[1, j + 2]
+def _multiply(
+    left: np.ndarray, right: np.ndarray, rows: int, out: np.ndarray, lower: bool
+) -> None:
+    """Add `left @ right.T`, or its `lower` triangle, four by three in registers.
+
+    All three have room for the rows by which that overshoots, three at the most.
+    """
+    tall, wide = len(left) - 3, len(right) - 3
+    for panel in range(0, wide, 48):  # a panel of the right side stays in the L2 cache
+        for i in range(panel if lower else 0, tall, 4):
+            a0, a1, a2, a3 = left[i], left[i + 1], left[i + 2], left[i + 3]
+            for j in range(panel, min(i + 4 if lower else wide, panel + 48, wide), 3):
+                b0, b1, b2 = right[j], right[j + 1], right[j + 2]
                 p0 = p1 = p2 = q0 = q1 = q2 = s0 = s1 = s2 = t0 = t1 = t2 = 0.0
                 for r in range(rows):
                     u, v, w = b0[r], b1[r], b2[r]
@@ -125,6 +156,42 @@ def _multiply(tiles: np.ndarray, size: int, rows: int, out: np.ndarray) -> None:
                 sums = (p0, p1, p2, q0, q1, q2, s0, s1, s2, t0, t1, t2)
                 for n in range(12):
                     out[i + n // 3, j + n % 3] += sums[n]
+
+
+@kernel
+def _many(
+    numbers: np.ndarray,
+    dense: np.ndarray,
+    centre: np.ndarray,
+    start: int,
+    weights: np.ndarray,
+    tiles: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    pairs: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Like `_dense`, with each product of two columns formed once for all the weights.
+
+    `pairs[g]` lists the columns of a group of products, whose sums go to `out[g]`.
+    """
+    for first in range(0, weights.shape[1], _TILE):
+        for v in range(len(weights)):
+            w, copied = weights[v, first : first + _TILE], left[v]
+            for r in range(len(w)):
+                copied[r] = w[r]
+        w = weights[0, first : first + _TILE]
+        _fill(numbers, dense, centre, start + first, w, tiles, True)
+        for g in range(len(pairs)):
+            for n in range(pairs.shape[1]):
+                x, z, both = (
+                    tiles[0, pairs[g, n, 0]],
+                    tiles[0, pairs[g, n, 1]],
+                    right[n],
+                )
+                for r in range(len(w)):
+                    both[r] = x[r] * z[r]
+            _multiply(left, right, len(w), out[g], False)
 
 
 @kernel
@@ -141,7 +208,7 @@ def _dense(
         for v in range(len(weights)):
             w = weights[v, first : first + _TILE]
             _fill(numbers, dense, centre, start + first, w, tiles, v == 0)
-            _multiply(tiles, 1 + len(dense), len(w), out[v])
+            _multiply(tiles[0], tiles[1], len(w), out[v], True)
 
 
 @kernel
@@ -164,7 +231,7 @@ def _mixed(
         for v in range(len(weights)):
             w = weights[v, first : first + _TILE]
             _fill(numbers, dense, centre, at, w, tiles, v == 0)
-            _multiply(tiles, size, len(w), out[v])
+            _multiply(tiles[0], tiles[1], len(w), out[v], True)
             for j in range(size + 1):
                 weighted = tiles[1, j % size]
                 for r in range(len(w)):

@@ -119,7 +119,7 @@ class Direct(Method):
             # A pass of its own, so only where the steps' shrinking says that it may
             # end the fit, or that the fit is crawling.
             shrunk, self._size = size / self._size, size or math.inf
-            guess = shrunk * (shrunk if exact else self._drift)
+            guess = shrunk * (3 * shrunk if exact else self._drift)
             guess = 1.0 if self.cold and size >= 1 and not shrunk else guess
             crawling = size < 1 and shrunk > 0.25
             if (
