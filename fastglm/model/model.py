@@ -14,6 +14,7 @@ from fastglm.model.state import State
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from fastglm.model.evaluation import Evaluation
     from fastglm.model.summary import Summary
@@ -353,6 +354,19 @@ class Model:
             data, by, unseen=unseen, memory=memory, progress=progress
         )
         report.write(self, results, path)
+
+    def plot_effects(
+        self, data: Any = None, *, unseen: str = "error"
+    ) -> "dict[str, Figure]":
+        """A matplotlib figure of each variable's main effect, by the variable's name.
+
+        `data` gives each number its range and exposure. Without it, only factors and
+        splines are drawn.
+        """
+        from fastglm.model import plots
+
+        found = {} if data is None else self.evaluate(data, unseen=unseen).profiles
+        return plots.effects(self.state, found)
 
     def to_sql(
         self, dialect: str = "duckdb", unseen: str = "error"

@@ -1,0 +1,353 @@
+"""Average marginal effects on the response, with errors by the delta method.
+
+The pass sums each effect and its gradient by the coefficients of the plain columns. A
+level moves only its own section of the design, so the rest is evaluated once.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fastglm.design.formula import Variable
+from fastglm.design.levels import encode
+from fastglm.design.reading import binned
+from fastglm.design.recipe import BINNED, Inputs
+from fastglm.design.rows import Rows
+from fastglm.engine import Engine, Scan
+from fastglm.errors import DataError, FitWarning
+from fastglm.expressions import evaluate, numbers
+from fastglm.expressions.arrays import wrap
+from fastglm.families import Family
+from fastglm.families.base import MOVED
+from fastglm.kernels.block import Block, add_transposed, product
+from fastglm.model.changes import Contrast, Section, Slope, changes
+from fastglm.model.scoring import Scorer, open_scorer, warn_unseen
+from fastglm.model.slopes import ONE
+from fastglm.model.state import State
+from fastglm.model.tables import critical_value, wald_table
+from fastglm.passes.sweep import Sums, combine, view_rows
+from fastglm.sources import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """`stack` has the plain coefficients, and under them those of each limit."""
+
+    scorer: Scorer
+    changes: Sequence[Slope | Contrast]
+    stack: np.ndarray
+    classes: int
+    aliased: np.ndarray
+    gradients: bool
+
+
+def _jacobian(family: Family, eta: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """The derivative of each class's mean by each predictor."""
+    if family.columns[1] <= 2:
+        return np.broadcast_to(family.function.slope(eta, mean), eta.shape)[None]
+    own = np.eye(len(mean))[:, -len(eta) :, None]
+    return mean[:, None] * (own - mean[-len(eta) :])
+
+
+def _accumulate(block: Block, vectors: np.ndarray) -> np.ndarray:
+    """`X'r` for each class and predictor."""
+    out = np.zeros((*vectors.shape[:2], block.width))
+    add_transposed(block, vectors.reshape(-1, block.rows), out.reshape(-1, block.width))
+    return out
+
+
+class _View:
+    """Some rows at the fitted coefficients, and their share of each effect.
+
+    Under a change's number `n`, the sums hold each level's `value` and `gradient`,
+    whether it leans on an `aliased` column, and whether it moves along a `limit`.
+    """
+
+    def __init__(
+        self,
+        plan: _Plan,
+        rows: Rows,
+        table: pa.RecordBatch,
+        known: dict[int, np.ndarray],
+    ) -> None:
+        self.plan, self.table, self.known = plan, table, known
+        self.design, self.recipe = plan.scorer.design, plan.scorer.recipe
+        self.family, weight = plan.scorer.predictor.family, self.recipe.weight(rows)
+        self.weight = np.ones(len(rows)) if weight is None else weight
+        self.offset, self.block = (
+            self.recipe.offset(rows),
+            self.design.block(rows, known),
+        )
+        self.linear = product(self.block, plan.stack)
+        window = rows.window
+        matrix = np.vstack([rows.numbers[:, window], np.ones(len(rows))])
+        codes = rows.codes[:, window].copy()
+        self.rows = Rows(matrix, codes, rows.keys[:, window], 0, len(rows))
+        self.eta, self.mean, self.jacobian = self._means(self.linear, self.offset)
+
+    def _means(
+        self, linear: np.ndarray, offset: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The predictors, the means, and the means' weighted derivatives."""
+        eta, *moves = linear.reshape(-1, self.family.predictors, linear.shape[1])
+        eta = eta if offset is None else eta + offset
+        for move in moves:
+            eta = self.family.push(eta, move)
+        mean = self.family.mean(eta)
+        return eta, mean, _jacobian(self.family, eta, mean) * self.weight
+
+    def _part(
+        self, section: Section, rows: Rows, known: dict[int, np.ndarray]
+    ) -> tuple[Block, np.ndarray]:
+        """A section's block, and its share of the linear predictors."""
+        stack, block = self.plan.stack, section.block(rows, known)
+        return block, product(
+            block, np.c_[np.zeros(len(stack)), stack[:, section.places]]
+        )
+
+    def _leans(self, section: Section, block: Block, weight: np.ndarray) -> bool:
+        """Whether some row has a value in an aliased column of the section."""
+        lost = np.isin(section.places, self.plan.aliased)
+        if not lost.any():
+            return False
+        return bool((product(block, np.r_[0.0, lost][None]) * weight).any())
+
+    def _record(self, sums: Sums, n: int, size: int, at: Any, **values: Any) -> None:
+        plan = self.plan
+        shapes = {
+            "value": (plan.classes,),
+            "gradient": (plan.classes, self.family.predictors, self.design.width),
+        }
+        for name, value in values.items():
+            sums.zeros(f"{name} {n}", (size, *shapes.get(name, ())))[at] += value
+
+    def add_slope(self, sums: Sums, n: int, slope: Slope) -> None:
+        """The mean's derivative is its Jacobian times that of the predictors."""
+        count, parts = self.family.predictors, []
+        rise, leans = np.zeros(self.linear.shape), False
+        for expr, section in slope.chain:
+            inner = 1.0 if expr == ONE else numbers(evaluate(expr, self.table))
+            block, part = self._part(section, self.rows, self.known)
+            rise += np.where(part == 0, 0, part * inner)
+            leans |= self._leans(section, block, self.weight * inner)
+            parts.append((section, block, inner))
+        for expr in slope.offsets:
+            rise[:count] += numbers(evaluate(expr, self.table))
+        each = np.einsum("kjr,jr->kr", self.jacobian, rise[:count])
+        # Along a limit the mean is a step, and has no slope.
+        leans |= bool(np.abs(rise[count:]).max(initial=0) > 1e-9 * MOVED)
+        self._record(sums, n, 1, 0, value=each.sum(axis=1), aliased=leans, limit=0)
+        if self.plan.gradients:
+            gradient = _accumulate(self.block, self._bend(rise[:count], each))
+            for section, block, inner in parts:
+                direct = _accumulate(block, self.jacobian * inner)
+                gradient[..., section.places] += direct[..., 1:]
+            self._record(sums, n, 1, 0, gradient=gradient)
+
+    def _bend(self, rise: np.ndarray, each: np.ndarray) -> np.ndarray:
+        """The derivative of each class's weighted slope by each predictor."""
+        if self.family.columns[1] <= 2:
+            return (each * self.family.function.bend(self.eta, self.mean))[None]
+        # The slope of class k is mean[k] * (rise[k] - the mean of rise).
+        ahead = np.zeros(self.mean.shape)
+        ahead[-len(rise) :] = rise
+        ahead -= (self.mean * ahead).sum(axis=0)
+        return self.jacobian * ahead[:, None] - self.mean[:, None] * each[-len(rise) :]
+
+    def add_contrast(self, sums: Sums, n: int, contrast: Contrast) -> None:
+        """The sum of the means with every row at each level in turn."""
+        section, size = contrast.section, len(contrast.levels)
+        rest = self.linear - self._part(section, self.rows, self.known)[1]
+        alone = not contrast.others and section.width == 1 + size
+        simple = len(rest) == len(self.mean) == 1 and section.chosen[0].indicator
+        if alone and simple and self.family.link in ("log", "identity"):
+            self._add_factored(sums, n, contrast, rest)
+            return
+        rows, count = self.rows.take(np.arange(len(self.rows))), self.family.predictors
+        known = {at: mask for at, mask in self.known.items() if at != contrast.factor}
+        base = None
+        for level in sorted(range(size), key=lambda at: at != contrast.reference):
+            self._set(rows, contrast, level)
+            block, part = self._part(section, rows, known)
+            _, mean, jacobian = self._means(rest + part, self.recipe.offset(rows))
+            base = part[count:] if base is None else base
+            found = {
+                "value": np.einsum("kr,r->k", mean, self.weight),
+                "aliased": self._leans(section, block, self.weight),
+                "limit": np.abs(part[count:] - base).max(initial=0) > MOVED,
+            }
+            if self.plan.gradients:
+                gradient = found["gradient"] = _accumulate(self.block, jacobian)
+                gradient[..., section.places] = _accumulate(block, jacobian)[..., 1:]
+            self._record(sums, n, size, level, **found)
+
+    def _add_factored(
+        self, sums: Sums, n: int, contrast: Contrast, rest: np.ndarray
+    ) -> None:
+        """All levels at once, where a level only multiplies the mean or adds to it."""
+        places = contrast.section.places
+        b, size = self.plan.stack[0, places], len(places)
+        jacobian = self._means(rest, self.offset)[2]
+        logged, rise = self.family.link == "log", jacobian.sum()
+        scale = np.exp(b) if logged else np.ones(size)
+        found = {
+            "value": (rise * (scale if logged else b))[:, None],  # up to a constant
+            "aliased": np.isin(places, self.plan.aliased),
+            "limit": 0,
+        }
+        if self.plan.gradients:
+            gradient = np.outer(scale, _accumulate(self.block, jacobian))
+            gradient[:, places] = np.diag(rise * scale)
+            found["gradient"] = gradient[:, None, None]
+        self._record(sums, n, size, slice(None), **found)
+
+    def _set(self, rows: Rows, contrast: Contrast, level: int) -> None:
+        """Put every row at a level."""
+        table = self.table
+        if contrast.others and contrast.values is not None:
+            same = contrast.values.take(wrap(np.full(len(rows), level)))
+            at = table.schema.get_field_index(contrast.column)
+            table = table.set_column(at, contrast.column, same)
+        for variable in contrast.others:
+            if contrast.column is None:
+                rows.numbers[self.recipe.number_rows[variable.name]] = level
+            else:
+                self._evaluate(rows, variable, table)
+        if contrast.factor is not None:
+            rows.codes[contrast.factor] = level
+
+    def _evaluate(self, rows: Rows, variable: Variable, table: pa.RecordBatch) -> None:
+        """Write a variable's values on a table into the rows."""
+        recipe, name = self.recipe, variable.name
+        if variable in recipe.inputs.offsets:
+            row = recipe.offset_rows.start + recipe.inputs.offsets.index(variable)
+            rows.numbers[row] = numbers(evaluate(variable.expr, table))
+        if name in recipe.measures:
+            value = evaluate(recipe.measures[name].expr, table)
+            rows.numbers[recipe.number_rows[name]] = numbers(value)
+        if name not in recipe.factor_rows:
+            return
+        at = recipe.factor_rows[name]
+        if variable.transform in BINNED:
+            cut = binned(
+                replace(rows, labels=(wrap(np.zeros(0)),) * len(rows.codes)), recipe
+            )
+            codes, labels, absent = cut.codes[at], cut.labels[at], None
+        else:
+            value = evaluate(variable.expr, table)
+            codes, labels, absent = encode(value, variable.missing_level)
+        levels = self.design.factors[at].codes(labels)
+        if absent is not None or (levels[codes] < 0).any():
+            raise DataError(
+                f"A marginal effect gives {name} a level that the fit did not see. "
+                "Store that variable as a column of its own."
+            )
+        rows.codes[at] = levels[codes]
+
+
+def _sum_effects(plan: _Plan, batches: Iterator[Batch]) -> list[Sums]:
+    sums, scorer = Sums(), plan.scorer
+    size = view_rows(scorer.design, scorer.predictor.family)
+    for batch in batches:
+        matched, table = scorer.match(batch), batch.table
+        sums.add("counts", matched.counts)
+        if len(matched.rows) < table.num_rows:
+            table = table.take(wrap(matched.positions))
+        for rows in matched.rows.pieces(size):
+            known = {at: 1.0 - no[rows.window] for at, no in matched.unknown.items()}
+            with np.errstate(all="ignore"):
+                view = _View(plan, rows, table[rows.window], known)
+                sums.add("weight", view.weight.sum())
+                for n, change in enumerate(plan.changes):
+                    if isinstance(change, Slope):
+                        view.add_slope(sums, n, change)
+                    else:
+                        view.add_contrast(sums, n, change)
+    return [sums]
+
+
+def _errors(state: State, gradient: np.ndarray) -> np.ndarray:
+    """The root of `g'Vg`, in the working columns, where `V` keeps its digits."""
+    basis, covariance = state.predictor.basis, state.covariance
+    assert covariance is not None
+    gradient[..., 1 : 1 + len(basis.centre)] -= gradient[..., :1] * basis.centre
+    if len(basis.targets):
+        gradient[..., basis.targets] = gradient @ basis.mixes.T
+    own = covariance.places < state.predictor.coefficients.size
+    flat = gradient.reshape(*gradient.shape[:2], state.predictor.coefficients.size)
+    g = flat[..., covariance.places[own]]
+    return np.sqrt(((g @ covariance.matrix[np.ix_(own, own)]) * g).sum(axis=-1))
+
+
+def _finish(
+    state: State, sums: Sums, n: int, change: Slope | Contrast
+) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The names of a change's effects, and their estimates and errors by class."""
+    value, gradient = sums[f"value {n}"], sums.get(f"gradient {n}")
+    aliased, limit, names = sums[f"aliased {n}"] > 0, sums[f"limit {n}"] > 0, ["slope"]
+    if isinstance(change, Contrast):
+        base, levels = change.reference, change.levels
+        rest = np.flatnonzero(np.arange(len(levels)) != base)
+        names = [f"{levels[at]} - {levels[base]}" for at in rest]
+        value, limit = value[rest] - value[base], limit[rest]
+        aliased = aliased[rest] | aliased[base]
+        gradient = None if gradient is None else gradient[rest] - gradient[base]
+    errors = np.full(value.shape, np.nan)
+    if gradient is not None:
+        errors = _errors(state, gradient / sums["weight"])
+    value[aliased], errors[aliased | limit] = np.nan, np.nan
+    return names, value / sums["weight"], errors
+
+
+def _plan(state: State, scorer: Scorer) -> _Plan:
+    design, predictor = state.design, state.predictor
+    limits = [predictor.basis.to_plain(limit) for limit in predictor.limits]
+    # Absorbed effects have no covariance, and cancel only under the identity link.
+    covered = not design.absorbed or predictor.family.link == "identity"
+    return _Plan(
+        scorer,
+        list(changes(design, scorer.recipe.height)),
+        np.vstack([state.plain, *limits]),
+        len(state.classes) if state.several else 1,
+        np.intersect1d(state.aliased, design.columns.places),
+        covered and state.covariance is not None,
+    )
+
+
+def marginal_effects(
+    state: State, data: Any, level: float, unseen: str
+) -> pd.DataFrame:
+    """See `Model.marginal_effects`."""
+    critical_value(state, level)  # a wrong level is refused before the read
+    fitted = state.design.recipe.inputs
+    inputs = Inputs(fitted.formula, None, fitted.weights, fitted.frequencies)
+    with Engine() as engine:
+        scorer, source = open_scorer(state, data, engine, unseen, inputs)
+        plan = _plan(state, scorer)
+        job = partial(_sum_effects, plan)
+        (sums,) = Scan(engine, source).stream(job, combine, "Marginal effects")
+    if "weight" not in sums:
+        raise DataError(f"{source.name} has no complete rows to average over.")
+    counts: Counter[str] = sums["counts"]
+    warn_unseen(counts, unseen)
+    if counts["missing"]:
+        text = f"{counts['missing']:,} of {counts['rows']:,} rows lack a value"
+        warnings.warn(f"{text}, and are left out of the average.", FitWarning, 3)
+    keys, parts = [], [np.zeros((2, 0, plan.classes))]
+    with np.errstate(all="ignore"):
+        for n, change in enumerate(plan.changes):
+            names, *found = _finish(state, sums, n, change)
+            keys += [(change.name, name) for name in names]
+            parts.append(np.array(found))
+    estimates, errors = np.concatenate(parts, axis=1).transpose(0, 2, 1).reshape(2, -1)
+    heads = ["class"] * state.several + ["variable", "contrast"]
+    full = [(k, *key) for k in state.classes for key in keys] if state.several else keys
+    index = pd.MultiIndex.from_tuples(full, names=heads)
+    return wald_table(state, estimates, errors, level, index)

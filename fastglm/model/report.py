@@ -1,0 +1,149 @@
+"""One HTML file that shows a model and its evaluation, and needs no network."""
+
+import base64
+import io
+import math
+import os
+import warnings
+from collections.abc import Callable
+from importlib import resources
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from fastglm.errors import require
+from fastglm.files import write_whole
+from fastglm.model import plots
+from fastglm.model.effects import MOST_EFFECTS
+from fastglm.version import VERSION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from fastglm.model.evaluation import Evaluation
+    from fastglm.model.model import Model
+
+MOST_ROWS = 2000
+# Text stays text, for the browser to set, and the same model gives the same file.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "fastglm", "text.usetex": False}
+_LABELS = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "auc": "AUC",
+    "p_value": "p-value",
+    "std_error": "Std. error",
+    "ratio": "Actual / expected",
+}
+
+
+class _Table(NamedTuple):
+    """Cells as text. The first `names` columns name the rows; `more` were left out."""
+
+    head: list[str]
+    rows: list[list[str]]
+    names: int
+    more: int
+
+
+class _Picture(NamedTuple):
+    title: str
+    source: str
+    tall: bool
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name.replace("_", " ").capitalize())
+
+
+def _p_value(p: float) -> str:
+    return "<2e-16" if p < 2e-16 else "NA" if math.isnan(p) else f"{p:.3g}"
+
+
+def _table(frame: pd.DataFrame) -> _Table:
+    names = frame.index.nlevels
+    formats: list[Callable[[Any], str]] = [
+        _p_value if column == "p_value" else plots.number for column in frame
+    ]
+    rows = [
+        [*map(str, key if names > 1 else [key])]
+        + [spell(value) for spell, value in zip(formats, values)]
+        for key, *values in frame.iloc[:MOST_ROWS].itertuples()
+    ]
+    head = [*(name or "" for name in frame.index.names), *map(_label, frame.columns)]
+    return _Table(head, rows, names, len(frame) - len(rows))
+
+
+def _picture(title: str, figure: "Figure") -> _Picture:
+    """A figure as an image, in which a browser runs no script and loads nothing."""
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return _Picture(title, source, figure.get_figheight() > plots.TALL)
+
+
+def _coefficients(model: "Model") -> tuple[_Table, int]:
+    """The estimates, and how many zeros were left out to make room for the others."""
+    table = model.table()
+    if model.state.covariance is None:
+        table = table[["estimate"]]
+    kept = table[table["estimate"] != 0] if len(table) > MOST_ROWS else table
+    return _table(kept), len(table) - len(kept)
+
+
+def _metrics(metrics: pd.Series) -> list[tuple[str, str, str]]:
+    """Each metric's label and value, and the bound on its error if it has one."""
+    bounds = {name: metrics.get(f"{name}_error", 0) for name in metrics.index}
+    return [
+        (_label(name), plots.number(metrics[name]), f"{bound:.1g}" * bool(bound > 0))
+        for name, bound in bounds.items()
+        if not name.endswith("_error")
+    ]
+
+
+def _pictures(model: "Model", results: "Evaluation") -> dict[str, Any]:
+    style = require("matplotlib.style", "report")
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser has fonts that matplotlib, which only measures the text, lacks.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does")
+        effects = plots.effects(model.state, results.profiles)
+        return {
+            "effects": [_picture(f"Effect of {n}", f) for n, f in effects.items()],
+            "lift": _picture("Lift", results.plot_lift()),
+            "calibration": _picture("Calibration", results.plot_calibration()),
+            "by": {
+                name: _picture(f"Actual and expected by {name}", results.plot_by(name))
+                for name in results.by
+            },
+        }
+
+
+def write(model: "Model", results: "Evaluation", path: str | os.PathLike[str]) -> None:
+    """See `Model.report`."""
+    jinja = require("jinja2", "report")
+    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    environment = jinja.Environment(
+        autoescape=True,
+        undefined=jinja.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    summary, (coefficients, zeros) = model.summary(), _coefficients(model)
+    page = environment.from_string(template).render(
+        model=model,
+        version=VERSION,
+        facts=[
+            line.split(":", 1) for line in (*summary._heading(), *summary._measures())
+        ],
+        notes=summary._notes(),
+        metrics=_metrics(results.metrics),
+        dropped=results.dropped,
+        coefficients=coefficients,
+        zeros=zeros,
+        lift=_table(results.lift),
+        calibration=_table(results.calibration),
+        by={name: _table(table) for name, table in results.by.items()},
+        pictures=_pictures(model, results),
+        most_effects=MOST_EFFECTS,
+        most_classes=plots.MOST_CLASSES,
+    )
+    write_whole(path, page)
