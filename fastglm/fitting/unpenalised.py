@@ -42,7 +42,10 @@ def solve(
         )
         method, starts = direct(study, objective, study.request.tolerance, guess=guess)
         job = newton(
-            method, starts, Lookout(objective), riders.remember("fit", objective)
+            method,
+            starts,
+            Lookout(objective, structure.norms),
+            riders.remember("fit", objective),
         )
         try:
             checks = [_verify(study, family, structure)] * doubtful

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import special
 
 from fastglm.errors import ArgumentError, DataError
+from fastglm.model.nesting import outside
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
 from fastglm.solve.cholesky import factorise
@@ -39,7 +40,12 @@ def likelihood_ratio(one: State, other: State) -> pd.Series:
     df, family = many.parameters - few.parameters, large.predictor.family
     estimated = large.design.recipe.inputs.family.extras  # type: ignore[union-attr]
     gain = 2 * (many.loglik - few.loglik) if estimated else few.deviance - many.deviance
-    if df == 0 or gain < -1e-6 * (abs(many.deviance) + many.dispersion):
+    if df == 0:
+        raise ArgumentError(
+            "The models have equally many parameters, so neither is nested within the "
+            "other. Compare their aic instead."
+        )
+    if gain < -1e-6 * (abs(many.deviance) + many.dispersion):
         raise ArgumentError(
             "The models are not nested: the one with more parameters must fit at least as "
             "well. Compare their aic instead."
@@ -66,21 +72,21 @@ def _check_comparable(small: State, large: State) -> None:
     if few.family != many.family:
         raise ArgumentError("The models must have the same family and link.")
     counts = small.statistics.nobs, large.statistics.nobs
-    if small.history.fingerprint != large.history.fingerprint or not math.isclose(
-        *counts
-    ):
+    marks = [(s.history.fingerprint, _class_rows(s)) for s in (small, large)]
+    if marks[0] != marks[1] or not math.isclose(*counts):
         raise DataError(
             f"The models were fitted to different rows, responses or weights ({counts[0]:,.0f} "
-            f"and {counts[1]:,.0f} observations). Fit both to the same data, filtered to the "
+            f"and {counts[1]:,.0f} observations). Fit both to the same source, filtered to the "
             "rows that are complete for the larger."
         )
-    if lacking := sorted(set(few.columns) - set(many.columns)):
-        absorbing = bool(many.formula.absorbed) or bool(large.design.factors)
-        if not absorbing or any(
-            large.design.recipe.kinds.get(n, small.design.recipe.kinds[n]) == "number"
-            for n in lacking
-        ):
-            raise ArgumentError(
-                f"The models are not nested: only the smaller one uses {', '.join(lacking)}. "
-                "Compare their aic instead."
-            )
+    if lacking := outside(small.design, large.design):
+        raise ArgumentError(
+            f"The models are not nested: the larger one cannot reproduce "
+            f"{', '.join(lacking)}. Compare their aic instead."
+        )
+
+
+def _class_rows(state: State) -> list[float]:
+    """The rows of each class of a response of labels, which the fingerprint leaves out."""
+    design = state.design
+    return design.factors[-1].rows.round(6).tolist() if design.recipe.labelled else []

@@ -16,8 +16,8 @@ from fastglm.errors import DataError, FitWarning
 from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
-from fastglm.passes.derivatives import Totals
-from fastglm.passes.objective import Objective, Point
+from fastglm.passes.derivatives import Derivatives, Totals
+from fastglm.passes.objective import Objective
 from fastglm.passes.structure import Unmoved
 from fastglm.passes.sweep import Sweeper, ask, together
 from fastglm.solve.covariance import (
@@ -92,10 +92,13 @@ def with_cov(
             Sweeper(scan, design, family),
         )
         job = objective.outline(b) if design.absorbed else objective.at(b, True)
-        point, totals = sweeper.run(
-            together(job, ask(Totals(family.fitted(predictor.extras))))
+        fitted = family.fitted(predictor.extras)
+        given = replace(predictor, family=fitted, extras=np.zeros(0), limits=limits)
+        given = replace(given, coefficients=objective.predictor(b).coefficients)
+        point, totals, sums = sweeper.run(
+            together(job, ask(Totals(fitted)), ask(Derivatives(given)))
         )
-        _check_rows(state, point, totals["nobs"], source.name)
+        _check_rows(state, 2 * sums["loss"], totals["nobs"], source.name)
         if design.absorbed:
             bread, _ = sweeper.run(partial_out(design, objective, point))
         else:
@@ -112,15 +115,12 @@ def with_cov(
     return replace(state, covariance=found)
 
 
-def _check_rows(state: State, point: Point, nobs: float, name: str) -> None:
+def _check_rows(state: State, deviance: float, nobs: float, name: str) -> None:
     statistics = state.statistics
     slack = 1e-6 * (abs(statistics.deviance) + statistics.dispersion) + 1e-20 * abs(
         statistics.null_deviance
     )
-    same = (
-        bool(state.predictor.family.extras)
-        or abs(2 * point.loss - statistics.deviance) <= slack
-    )
+    same = abs(deviance - statistics.deviance) <= slack
     if not (same and math.isclose(nobs, statistics.nobs)):
         raise DataError(
             f"with_cov needs the rows that were fitted ({statistics.nobs:,.0f} observations), "

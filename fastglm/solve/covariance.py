@@ -158,10 +158,16 @@ def covariance(
         df = min(counts.values()) - 1
     else:
         meat = assembled(sweeper.run(ask(scores)), "meat", family.predictors, extras)
-        meat *= _ratio(sizes.nobs, sizes.df_resid) if kind == "HC1" else 1
+        if kind == "HC1":
+            meat *= _ratio(sizes.nobs, sizes.nobs - _rank(family, sizes))
     matrix = bread.inverse @ meat[np.ix_(places, places)] @ bread.inverse
     matrix = (matrix + matrix.T) / 2
     return Covariance(kind, counts, bread.places, matrix, df, _doubts(counts, matrix))
+
+
+def _rank(family: Family, sizes: Sizes) -> float:
+    """The coefficients. Each row gives a degree of freedom for each of its predictors."""
+    return sizes.nobs * family.predictors - sizes.df_resid
 
 
 def _ratio(top: float, bottom: float) -> float:
@@ -194,7 +200,7 @@ def _clustered(
 def _parameters(sweeper: Sweeper, scores: Scores, sizes: Sizes) -> float:
     """As fixest counts them: an effect that is nested in a cluster key costs nothing."""
     if scores.projection is None:
-        return sizes.nobs - sizes.df_resid
+        return _rank(scores.predictor.family, sizes)
     design, sums = sweeper.design, sweeper.run(ask(Nesting()))
     count = 1 + len(scores.projection)
     for effect in design.absorbed:

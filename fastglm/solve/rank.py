@@ -29,10 +29,12 @@ class Structure:
 
     `aliased` and the keys of `separated` are places in a block and among the parameters.
     A separated parameter's value is infinite, or NaN if the limit does not decide it.
+    `norms` holds the length of each parameter's working column.
     """
 
     basis: Basis
     free: np.ndarray
+    norms: np.ndarray
     aliased: tuple[int, ...] = ()
     limits: tuple[np.ndarray, ...] = ()
     separated: dict[int, float] = field(default_factory=dict)
@@ -70,11 +72,12 @@ def analyse(
     if counts and (limit := pure_cells(design, family, counts[0])).any():
         limits = (limit,)
     free = Objective.places(family, design.width, places[factor.kept])
-    structure = Structure(basis, free, tuple(places[~factor.kept].tolist()), limits)
+    scale = np.tile(np.sqrt(squares.diagonal()), family.predictors)
+    aliased = tuple(places[~factor.kept].tolist())
+    structure = Structure(basis, free, scale, aliased, limits)
     if not limits:
         return structure
     own = free[: len(free) - family.extras]
-    scale = np.tile(np.sqrt(squares.diagonal()), family.predictors)
     at_rest = np.zeros((family.predictors, design.width))
     predictor = Predictor(family, basis, at_rest, np.zeros(family.extras), limits)
     unsettled = yield from _unsettled(predictor, own, scale)
@@ -183,8 +186,8 @@ class Lookout:
     are and takes all the others toward a perfect fit. A finite optimum has none.
     """
 
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self._size = objective, math.inf
+    def __init__(self, objective: Objective, norms: np.ndarray) -> None:
+        self._objective, self._norms, self._size = objective, norms, math.inf
 
     def __call__(
         self, point: Point, step: Step, size: float, drift: float
@@ -209,8 +212,7 @@ class Lookout:
         self, predictor: Predictor, candidate: Candidate
     ) -> Job[np.ndarray | None]:
         own = self._objective.free[self._objective.free < candidate.direction.size]
-        scale = np.zeros(candidate.direction.size)
-        factor = yield from _unsettled(predictor, own, scale, candidate)
+        factor = yield from _unsettled(predictor, own, self._norms, candidate)
         if factor.kept.all():
             return None
         wanted = candidate.direction.ravel()[own]
