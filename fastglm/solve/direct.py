@@ -62,9 +62,9 @@ class Direct(Method):
         # The pilot's own Hessian near the optimum, and the last exact one.
         self._pilots = self.metric if self.pilot else None
         self._exact = np.zeros((0, 0))
-        # The last point with its step's squared length, and that step's size and drift.
+        # The last point with its step's squared length, and the steps' lengths and drift.
         self._last: tuple[Point, float] | None = None
-        self._size, self._drift = math.inf, 0.0
+        self._length, self._longest, self._drift = math.inf, 0.0, 0.0
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """With the Hessian, if the next step wants it."""
@@ -108,32 +108,34 @@ class Direct(Method):
 
     def drift(self, point: Point, step: Step, size: float) -> Job[float]:
         """On the pilot, which holds the extreme rows, if it covers every direction."""
-        exact, measure = (
-            point.observed is not None,
-            self.objective.drift(point.b, step.delta),
-        )
+        exact = point.observed is not None
         unsure = size * step.doubt > self.tolerance.error / 2
         if unsure and not (exact or self.exact_end):
             return math.nan
         if self.pilot is None:
-            # A pass of its own, so only where the steps' shrinking says that it may
-            # end the fit, or that the fit is crawling.
-            shrunk, self._size = size / self._size, size or math.inf
-            guess = shrunk * (3 * shrunk if exact else self._drift)
-            guess = 1.0 if self.cold and size >= 1 and not shrunk else guess
-            crawling = size < 1 and shrunk > 0.25
-            if (
-                self.objective.family.quadratic
-                or crawling
-                or guess <= self.tolerance.drift
-            ):
-                guess = yield from measure
-            self._drift = guess
-            return guess
-        drift = self.pilot.run(measure)
+            self._drift = self._expected_drift(step, size, exact)
+            if self._drift <= self.tolerance.drift:
+                self._drift = yield from self.objective.drift(point.b, step.delta)
+            return self._drift
+        drift = self.pilot.run(self.objective.drift(point.b, step.delta))
         if exact and drift and self.ends(step, size, drift) and not self._covered():
             return (yield from self.objective.drift(point.b, step.delta))
         return drift
+
+    def _expected_drift(self, step: Step, size: float, exact: bool) -> float:
+        """A guess from how the steps shrink, since measuring takes a pass.
+
+        It is 0 where the drift must be measured, as when the fit crawls.
+        """
+        length = math.sqrt(step.squared)
+        shrunk, self._length = length / self._length, length or math.inf
+        self._longest = max(self._longest, length)
+        small = size < 1 or length <= 1e-6 * self._longest
+        if self.objective.family.quadratic or (small and shrunk > 0.25):
+            return 0.0
+        if not shrunk:
+            return float(self.cold and size >= 1)
+        return shrunk * (3 * shrunk if exact else self._drift)
 
     def _covered(self) -> bool:
         if self._pilots is None:

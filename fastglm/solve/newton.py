@@ -125,7 +125,13 @@ def newton(
         size = math.sqrt(step.squared / method.objective.dispersion(point, step.change))
         drift = yield from method.drift(point, step, size)
         # A perfect fit has no standard errors to measure by, and ends in rounding.
-        stalled, before = drift <= ROUNDING and step.squared > before / 4, step.squared
+        tiny = np.abs(step.delta).max(initial=0) <= 1e-10 * np.abs(point.b).max(
+            initial=0
+        )
+        stalled = (
+            drift <= ROUNDING and step.squared > before / 4 and (tiny or not step.doubt)
+        )
+        before = step.squared
         if method.final(point) and (stalled or method.ends(step, size, drift)):
             if not (step.stuck and watch):
                 return Solution(
@@ -138,11 +144,13 @@ def newton(
         target = method.propose(point, step, size, drift)
         if remember:
             remember(target)
-        point = yield from _search(method, point, target - point.b, step)
+        point = yield from _search(method, point, target - point.b, step, drift)
     raise _failure(method)
 
 
-def _search(method: Method, point: Point, delta: np.ndarray, step: Step) -> Job[Point]:
+def _search(
+    method: Method, point: Point, delta: np.ndarray, step: Step, drift: float
+) -> Job[Point]:
     """Go by `delta` or, where that raises the loss, by a shrinking share of the step."""
     penalty, rest = method.penalty, method.penalty.value(point.b)
     value, share = point.loss + rest, 1.0
@@ -152,7 +160,12 @@ def _search(method: Method, point: Point, delta: np.ndarray, step: Step) -> Job[
         rise = trial.loss + added - point.loss if trial.valid else math.inf
         # Near the optimum the loss is all rounding, but its slopes still tell the change.
         by_slopes = (point.gradient + trial.gradient) @ delta / 2 + added
-        if rise <= 1e-13 * abs(value) or (rise <= 1e-7 * abs(value) and by_slopes <= 0):
+        near = drift <= 1e-6 or rise <= 1e-7 * abs(value)
+        if trial.valid and (
+            rise <= 1e-13 * abs(value)
+            or (near and by_slopes <= 0)
+            or (drift <= ROUNDING and not step.doubt)
+        ):
             return trial
         fall = share * step.squared  # the minimum of the parabola, within bounds
         share *= min(max(fall / (2 * (rise + fall)), 0.1), 0.5) if trial.valid else 0.3
@@ -168,9 +181,8 @@ def _failure(method: Method) -> ConvergenceError:
         "The data may be separated, or the columns nearly collinear. Simplify the model, "
         "or add a small penalty."
     )
-    if family.function.ends[0] is None or (
-        family.bounds[1] == 1 and family.link == "log"
-    ):
+    ends = zip(family.function.ends, family.bounds)
+    if any(end is None and math.isfinite(bound) for end, bound in ends):
         cause = (
             f"The optimum may lie where a mean leaves its range under the {family.link} "
             f"link. Try link={family.default_link!r}."
