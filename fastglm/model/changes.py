@@ -56,9 +56,9 @@ class Slope(NamedTuple):
 class Contrast(NamedTuple):
     """A variable with `levels`, and the `section` of the design that it moves.
 
-    `factor` is the place of the codes that take each level in turn. The `others`, which
-    may be offsets, are computed with `column` set to each of `values`; without a column,
-    they are 0 and then 1.
+    `factor` is the place of the codes that take each level in turn. The `others`,
+    which may be offsets, are computed with `column` set to each of `values`; without a
+    column, they are 0 and then 1.
     """
 
     name: str

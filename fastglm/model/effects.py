@@ -49,7 +49,7 @@ def _axis(design: Design, name: str) -> Expr:
 
 
 def number_axes(design: Design) -> dict[Expr, list[Product]]:
-    """The numbers that have an effect of their own, each with the products behind it."""
+    """The numbers that have an effect of their own, each with its products."""
     found: dict[Expr, list[Product]] = {}
     for product in design.products:
         if product.piece and not product.factors:

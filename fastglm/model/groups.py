@@ -32,7 +32,9 @@ class Ordered:
         if kind_of(self.kind) == "number":
             floats = key_floats(keys)
             narrow = self.kind == pa.float32()  # which prints with fewer digits
-            return pd.Index(floats.astype(np.float32) if narrow else floats)
+            return pd.Index(
+                floats.astype("f4").astype(str).astype(float) if narrow else floats
+            )
         if self.kind == pa.uint64():
             return pd.Index((keys ^ _SIGN).view(np.uint64))
         if kind_of(self.kind) == "time":

@@ -142,7 +142,7 @@ def _ratio_scale(axis: "Axes", side: str) -> None:
     axis.set(**{f"{side}scale": "log"})
     low, high = getattr(axis, f"get_{side}lim")()
     if high / low < 6:
-        locator = ticker.MaxNLocator(4, steps=[1, 2, 5, 10])
+        locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
     else:
         locator = ticker.LogLocator(
             subs=(1, 2, 5) if high / low < 60 else (1,), numticks=6
