@@ -320,10 +320,10 @@ def _parts(variable: Variable, size: int, drops: bool) -> list[tuple[str, int]]:
 def _check_references(term: Term, pieces: list[Piece]) -> None:
     dropping = {variable for piece in pieces for variable, drops in piece if drops}
     for variable in term.variables:
-        if variable.ref is not None and variable.transform != "i":
-            if variable not in dropping:
-                raise FormulaError(
-                    f"The term {term.name} keeps every level, so its ref= would do "
-                    "nothing. Remove ref=, add the intercept or the other main effect, "
-                    f"or write i(factor, x, ref={variable.ref!r}) to leave that level out."
-                )
+        idle = variable.ref is not None and variable not in dropping
+        if idle and variable.transform != "i":
+            raise FormulaError(
+                f"The term {term.name} keeps every level, so its ref= would do "
+                "nothing. Remove ref=, add the intercept or the other main effect, "
+                f"or write i(factor, x, ref={variable.ref!r}) to leave that level out."
+            )

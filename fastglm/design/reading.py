@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.design.formula import Variable
-from fastglm.design.levels import encode, encode_together
+from fastglm.design.levels import Encoded, encode, encode_together
 from fastglm.design.recipe import ABSORBED, BINNED, Recipe
 from fastglm.design.rows import Rows, code_type
 from fastglm.errors import DataError
@@ -81,7 +81,7 @@ def read(batch: Batch, recipe: Recipe, refuse_missing: bool = False) -> Reading:
         reading.kept = np.flatnonzero(keep)
         reading.rows = rows.take(reading.kept)
     if len(reading.rows):
-        for at in suspects:
+        for at in suspects.tolist():
             kurtosis[at] = _check_finite(reading, recipe, at)
         reading.heavy = frozenset(np.flatnonzero(kurtosis > HEAVY_TAILS).tolist())
         _check_outcome(reading, recipe)
@@ -96,7 +96,7 @@ Gaps = list[tuple[str, np.ndarray]]
 def _codes(
     recipe: Recipe, table: pa.RecordBatch, gaps: Gaps
 ) -> tuple[np.ndarray, tuple[pa.Array, ...]]:
-    encoded = []
+    encoded: list[Encoded] = []
     for variable in recipe.factors:
         if variable.transform in BINNED:  # filled in once the numbers are checked
             encoded.append((np.zeros(1, int), wrap(np.zeros(1, int)), None))
@@ -140,7 +140,7 @@ def _rows_to_keep(
     gaps = [(name, mask) for name, mask in gaps if mask.any()]
     if not gaps and weights.all():
         return None
-    counted = weights.all(axis=0)
+    counted = np.logical_and.reduce(weights != 0)
     by_name: dict[str, np.ndarray] = {}
     for name, mask in gaps:
         by_name[name] = mask & counted | by_name.get(name, False)
@@ -184,7 +184,7 @@ def _check_outcome(reading: Reading, recipe: Recipe) -> None:
     y, response = matrix[recipe.response_rows], recipe.inputs.response
     if "trials" in recipe.weight_rows:
         rule = "counts in cbind() cannot be negative. Fix or filter out such rows"
-        reading.refuse((y >= 0).all(axis=0), response, rule)
+        reading.refuse(y.min(axis=0) >= 0, response, rule)
     else:
         rule = (
             f"the response of the {family.name} family must be {family.support}. "

@@ -209,7 +209,7 @@ class Family:
     ) -> np.ndarray:
         """The limit of `eta + t * move` as `t` grows, where `which` margins say so."""
         low, high = self.function.ends
-        high = math.inf if high is None else high
+        low, high = low or -math.inf, high or math.inf
         which = np.abs(move) > MOVED if which is None else which
         fresh = (eta != low) & (eta != high)  # an earlier limit is infinitely farther
         return np.where(which & fresh, np.where(move < 0, low, high), eta)

@@ -78,4 +78,4 @@ def resolve(family: str | Family, link: str | None = None) -> Family:
         raise ArgumentError(
             f"{family!r} needs its {PARAMETERS[name]} as a number, as in {name}(1.5)."
         ) from None
-    return FAMILIES[name](value, **options)  # type: ignore[call-arg]
+    return FAMILIES[name](value, **options)  # type: ignore[arg-type, call-arg]

@@ -70,8 +70,9 @@ def solve(
             counts = _drop_pure(study, family)
             riders.forget()
             continue
-        job = partial_out(design, objective, solution.point, method.least)
-        bread, null = study.full.run(job)
+        bread, null = study.full.run(
+            partial_out(design, objective, solution.point, method.least)
+        )
         if not null:
             break
         # The same fit without the aliased slopes, whose share goes to the other columns.

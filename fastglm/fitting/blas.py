@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
 _restore = ExitStack()
-_fits = 0
+_fits: set[object] = set()
 
 
 @cache
@@ -24,15 +24,14 @@ def _controller() -> ThreadpoolController:
 @contextmanager
 def single_threaded() -> Iterator[None]:
     """The limit holds for the whole process, until the last of its fits has ended."""
-    global _fits
     with _lock:
         if not _fits:
             _restore.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _fits += 1
+        _fits.add(fit := object())
     try:
         yield
     finally:
         with _lock:
-            _fits -= 1
+            _fits.remove(fit)
             if not _fits:
                 _restore.close()

@@ -13,6 +13,7 @@ from fastglm.fitting.estimate import Riders
 from fastglm.fitting.penalised import Problem
 from fastglm.fitting.starting import ROUGH, cold_starts, direct, fit_pilot
 from fastglm.passes.derivatives import Fold
+from fastglm.passes.objective import Point
 from fastglm.passes.sweep import Job, Sums, together
 from fastglm.solve.direct import Direct
 from fastglm.solve.newton import Method, Solution, Tolerance, newton
@@ -91,7 +92,7 @@ def solve_path(
 def _light(solution: Solution) -> Solution:
     """A solution without its matrices."""
     sums = Sums({k: v for k, v in solution.point.sums.items() if isinstance(v, float)})
-    point = replace(solution.point, sums=sums, observed=None, expected=None)
+    point = Point(solution.point.b, solution.point.loss, solution.point.gradient, sums)
     return solution._replace(point=point)
 
 
@@ -155,7 +156,6 @@ def _guided(
     """Gradient passes alone, unless the guide's Hessian turns out to be poor."""
     study = problem.study
     objective = replace(problem.objective, fold=training.fold)
-    assert guide.point.observed is not None
     method = Direct(
         objective,
         study.request.tolerance,

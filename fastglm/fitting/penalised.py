@@ -49,8 +49,11 @@ class Problem:
         gram = study.full.run(ask(Squares(study.basis, weights=True)))["squares"]
         squares, sums = gram.diagonal(), gram.border()[:, 0]
         variances = (squares - sums**2 / sums[0]) / sums[0]
-        real = variances > 1e-14 * squares / sums[0]
-        return np.sqrt(np.where(real, variances, 0))[study.design.columns.places]
+        rounding = 1e-14 * squares / sums[0]
+        rounding[1 : study.design.leading] += (1e-13 * study.basis.centre) ** 2
+        # A constant column keeps its own units, so that its coefficient is zero.
+        units = np.sqrt(np.where(variances > rounding, variances, 1))
+        return units[study.design.columns.places]
 
     def regulariser(self, alpha: float, weight: float) -> Regulariser:
         """The penalty at `alpha`, on the scale of a loss summed over this total weight."""
@@ -127,7 +130,7 @@ class Problem:
         if getattr(predictor.family, "symmetric", False) and self.study.design.constant:
             plain = predictor.basis.to_plain(predictor.coefficients)
             predictor.coefficients[:, 0] -= plain[:, 0].mean()  # any shift fits as well
-        rank = np.count_nonzero(predictor.coefficients)
+        rank = int(np.count_nonzero(predictor.coefficients))
         return Estimate(self.objective, solution, rank, coefficients=predictor)
 
 

@@ -142,7 +142,6 @@ def fit_pilot(
             return study.local.run(newton(Direct(objective, ROUGH, penalty), starts))
         if not (first := first_valid(study.local, objective, starts, True)):
             return None
-        assert first.expected is not None
         stiff = Shifted.of(objective, first.b, 0 * first.b, STIFFENING * first.expected)
         method = Direct(
             stiff,
@@ -171,7 +170,6 @@ def direct(
     if not (fitted := fit_pilot(study, objective, penalty) if study.pilot else None):
         method = Direct(objective, tolerance, penalty, cold=guess is None)
         return method, warm_starts(study, objective, cold, guess)
-    assert fitted.point.observed is not None
     sampling = len(fitted.b) / len(study.sample)
     # Each step by the pilot's Hessian leaves about this share of the distance, and such
     # steps stand in for two exact Hessians.

@@ -215,8 +215,9 @@ def _freeze(
     tallies = survey.tallies
     if breaks:
         recipe = replace(recipe, breaks=breaks)
-        for store in filter(None, (own, scan)):
-            store.transform(partial(binned, recipe=recipe))
+        own.transform(partial(binned, recipe=recipe))
+        if scan:
+            scan.transform(partial(binned, recipe=recipe))
         tallies = (scan or own).reduce(partial(_tally, recipe), _merged, "Bands")
     factors = tuple(
         learn_factor(

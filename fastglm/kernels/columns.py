@@ -48,8 +48,7 @@ def favour_rare(
         for j in range(counts.shape[1]):
             counts[i, j] = quota / counts[i, j]
     for r in range(len(cells)):
-        wanted = counts[cells[r], classes[r]]
-        chance[r] = wanted if wanted > chance[r] else chance[r]
+        chance[r] = max(chance[r], counts[cells[r], classes[r]])
 
 
 @ordered_kernel

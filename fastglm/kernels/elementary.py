@@ -36,7 +36,7 @@ def _exp(x: float) -> float:
     for i in range(14):
         series = series * r + _EXP_SERIES[i]
     power = np.int64((np.float64(rounded).view(np.int64) + 1023) << 52)
-    value = series * power.view(np.float64)
+    value: float = series * power.view(np.float64)
     value = 0.0 if x < -708.0 else value
     return math.inf if x > 709.4 else value
 
@@ -54,7 +54,7 @@ def _log(x: float) -> float:
     series = 0.0
     for i in range(10):
         series = (series + _ATANH_SERIES[i]) * (s * s)
-    value = k * _LOG2_HIGH + (2.0 * s + (2.0 * s * series + k * _LOG2_LOW))
+    value: float = k * _LOG2_HIGH + (2.0 * s + (2.0 * s * series + k * _LOG2_LOW))
     value = value if x < math.inf else x
     value = -math.inf if x == 0.0 else value
     return math.nan if x < 0.0 else value

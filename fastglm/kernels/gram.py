@@ -47,7 +47,8 @@ class Gram:
         # return to Python between tiles.
         if len(slots):
             by_row = aligned_zeros(_TILE, self.cross.shape[2])
-            _mixed(*block[:3], *sparse[1:], tiles, by_row, self.dense, self.cross)
+            rows = (*block[:4], slots, block.start, weights)
+            _mixed(*rows, tiles, by_row, self.dense, self.cross)
         elif len(weights) >= _MANY and self.leading >= _MANY:
             self._add_many(block, weights, tiles)
         else:

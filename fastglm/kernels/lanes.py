@@ -27,7 +27,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return space[start : start + size].reshape(shape)
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def add_lanes(typing: Any, out: Any, to: Any, rows: Any, at: Any, scale: Any) -> Any:
     """`out.flat[to : to + LANES] += scale * rows.flat[at : at + LANES]`, unchecked."""
 

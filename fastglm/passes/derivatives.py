@@ -187,9 +187,9 @@ class Products:
         out = sums.zeros("products", self.directions.shape)
         if len(rows) == 1:
             for at in range(0, len(out), 8):
-                moves = product(block, self.directions[at : at + 8])
-                moves *= rows
-                add_transposed(block, moves, out[at : at + 8])
+                moved = product(block, self.directions[at : at + 8])
+                moved *= rows
+                add_transposed(block, moved, out[at : at + 8])
             return
         for direction, result in zip(self.directions, out):
             moves = [

@@ -1,7 +1,7 @@
 """The loss as a function of the free parameters: all that a solver sees of the rows."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,16 +20,21 @@ from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Job, Sums, ask
 
 
+def _no_matrix() -> np.ndarray:
+    return np.zeros((0, 0))
+
+
 @dataclass(frozen=True, eq=False)
 class Point:
-    """The loss and its derivatives at `b`. The Hessians are there if they were asked for."""
+    """The loss and its derivatives at `b`. An `exact` point has its Hessians."""
 
     b: np.ndarray
     loss: float
     gradient: np.ndarray
     sums: Sums
-    observed: np.ndarray | None = None
-    expected: np.ndarray | None = None
+    exact: bool = False
+    observed: np.ndarray = field(default_factory=_no_matrix)
+    expected: np.ndarray = field(default_factory=_no_matrix)
 
     @property
     def valid(self) -> bool:
@@ -97,7 +102,7 @@ class Objective:
         if not hessian:
             return point
         matrices = [self._matrix(point.sums, name, self.free) for name in names]
-        return replace(point, observed=matrices[0], expected=matrices[-1])
+        return replace(point, exact=True, observed=matrices[0], expected=matrices[-1])
 
     def _matrix(self, sums: Sums, name: str, places: np.ndarray) -> np.ndarray:
         matrix = assembled(sums, name, self.family.predictors, self.family.extras)
@@ -114,7 +119,7 @@ class Objective:
         query = Derivatives(self.predictor(b), self.curvatures, True, subset, self.fold)
         point = yield from self._point(b, query)
         matrices = [self._matrix(point.sums, name, places) for name in self.curvatures]
-        return replace(point, observed=matrices[0], expected=matrices[-1])
+        return replace(point, exact=True, observed=matrices[0], expected=matrices[-1])
 
     def times(
         self, b: np.ndarray, directions: np.ndarray, name: str

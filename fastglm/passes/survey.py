@@ -80,7 +80,9 @@ class Surveyor:
         population = len(rows) * max((self.population or 0) / len(ids), 1)
         sample = self.sampler.thin(Sample(rows, draws), reading.heavy, population)
         weights = (recipe.weights(rows).frequency, recipe.weight(rows))
-        nobs, weight = (float(np.sum(w) if np.ndim(w) else len(rows)) for w in weights)
+        nobs, weight = (
+            float(w.sum() if isinstance(w, np.ndarray) else len(rows)) for w in weights
+        )
         return rows, Survey(
             len(rows),
             nobs,

@@ -179,7 +179,7 @@ class Balance:
         """Project coefficients or, if `dual`, gradients."""
         objective, family = self._objective, self._objective.family
         every = objective.spread(vectors)
-        own = every[:, : family.predictors * objective.width].reshape(
+        own: np.ndarray = every[:, : family.predictors * objective.width].reshape(
             -1, objective.width
         )
         if self._solver is not None:

@@ -72,14 +72,14 @@ class Direct(Method):
 
     def final(self, point: Point) -> bool:
         """Standard errors need the exact Hessian."""
-        return point.observed is not None or not self.exact_end
+        return point.exact or not self.exact_end
 
     def step(self, point: Point) -> Job[Step]:
         """By the observed Hessian where that is positive, else by the expected one."""
         yield from ()
         error = min(self.tolerance.error, 1.0)
         precision = (1e-2 * error) ** 2 * self.objective.dispersion(point)
-        if point.observed is not None and point.expected is not None:
+        if point.exact:
             hessians = [point.observed, point.expected]
             step, hessian = quadratic_step(self.penalty, point, hessians, precision)
             self._exact, self._last = hessian, (point, step.squared)
@@ -108,8 +108,7 @@ class Direct(Method):
 
     def drift(self, point: Point, step: Step, size: float) -> Job[float]:
         """On the pilot, which holds the extreme rows, if it covers every direction."""
-        exact = point.observed is not None
-        unsure = size * step.doubt > self.tolerance.error / 2
+        exact, unsure = point.exact, size * step.doubt > self.tolerance.error / 2
         if unsure and not (exact or self.exact_end):
             return math.nan
         if self.pilot is None:
@@ -148,7 +147,7 @@ class Direct(Method):
     ) -> np.ndarray:
         """The surrogate's optimum after an exact Hessian, and else the step's end."""
         target = point.b + step.delta
-        if point.observed is not None:
+        if point.exact:
             self.metric, self.contraction = self._exact, min(drift, 1.0) / 2
             if self.pilot and drift > SURROGATE.drift and not step.doubt:
                 target = self._refined(self.pilot, point, step)
@@ -167,7 +166,6 @@ class Direct(Method):
     def _refined(self, pilot: Sweeper, point: Point, step: Step) -> np.ndarray:
         """The surrogate's optimum, unless it misbehaves."""
         shifted, pilot, self._pilots = surrogate(self.objective, pilot, point)
-        assert point.observed is not None
         method = Direct(shifted, SURROGATE, self.penalty)
         starts = (point.b + share * step.delta for share in (1, 0))
         try:

@@ -40,7 +40,7 @@ class Shifted(Objective):
         point = replace(
             point, loss=point.loss + loss, gradient=point.gradient + gradient
         )
-        if point.observed is None or point.expected is None:
+        if not hessian:
             return point
         observed = point.observed + self.curvature
         same = point.expected is point.observed
@@ -63,8 +63,6 @@ def surrogate(objective: Objective, pilot: Sweeper, point: Point) -> Surrogate:
     weighted to give each column its exact share of the curvature.
     """
     own = plain = pilot.run(objective.at(point.b, True))
-    assert point.observed is not None
-    assert point.expected is not None
     design = pilot.design
     if (
         objective.family.predictors == 1
