@@ -85,7 +85,7 @@ class SelfContained:
 
 @dataclass(frozen=True)
 class Source:
-    """An input, opened for some of its columns."""
+    """An input, opened for some of its columns. `zones` are those of its timestamps."""
 
     chunks: tuple[Chunk, ...] = field(repr=False)
     kinds: dict[str, Kind]
@@ -94,6 +94,7 @@ class Source:
     paths: tuple[str, ...] = field(repr=False)
     name: str
     kept_schema: pa.Schema = field(repr=False)
+    zones: dict[str, str] = field(default_factory=dict)
 
 
 def chunk_count(rows: int, threads: int) -> int:

@@ -42,6 +42,20 @@ def is_text(stored: pa.DataType) -> bool:
     return kind_of(plain(stored)) == "text"
 
 
+def zone_of(stored: pa.DataType) -> str | None:
+    """The time zone of the values, if they are timestamps that have one."""
+    return getattr(plain(stored), "tz", None)
+
+
+def in_zone(stored: pa.DataType, zone: str | None) -> pa.DataType:
+    """The type for the same instants in another zone. Any other type stays."""
+    if not (zone and zone_of(stored)):
+        return stored
+    if types.is_dictionary(stored):
+        return pa.dictionary(stored.index_type, in_zone(stored.value_type, zone))
+    return pa.timestamp(stored.unit, zone)
+
+
 def _is_whole_decimal(stored: pa.DataType) -> bool:
     return types.is_decimal(stored) and stored.scale == 0
 
@@ -107,8 +121,7 @@ def unify(name: str, seen: Sightings, fitted: Kind | None = None) -> pa.DataType
 
 def _family(stored: pa.DataType) -> str:
     if _kind(stored) == "time":
-        zoned = getattr(plain(stored), "tz", None)
-        return "time with a zone" if zoned else "time without a zone"
+        return "time with a zone" if zone_of(stored) else "time without a zone"
     return "text" if is_text(stored) else "numbers"
 
 
@@ -187,6 +200,8 @@ def convert(array: pa.Array, target: pa.DataType, exact: bool) -> pa.Array:
 def _recoded(array: pa.Array, target: pa.DataType, exact: bool) -> pa.Array:
     """A dictionary array of the target type, none of whose entries is missing."""
     entries = convert(array.dictionary, target.value_type, exact)
+    if array.type == target and is_text(target) and not entries.null_count:
+        return array
     codes = array.indices.cast(pa.int32())
     if kind_of(entries.type) and not (known := present(entries)).all():
         codes = wrap(np.cumsum(known, dtype=np.int32) - 1, known).take(codes)

@@ -1,7 +1,6 @@
 """Opening CSV files: one read to count the rows and settle the types, then chunks."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,11 +12,12 @@ from fastglm.sources.chunks import (
     Batch,
     SelfContained,
     Source,
-    Span,
     chunk_count,
     even_runs,
 )
-from fastglm.sources.csv_file import Header, Stretch
+from fastglm.sources.column_types import TEXT
+from fastglm.sources.csv_file import Header
+from fastglm.sources.csv_survey import Stretch, survey
 from fastglm.sources.csv_types import Evidence, parsed
 from fastglm.sources.layout import (
     Layout,
@@ -32,7 +32,6 @@ from fastglm.sources.storage import File
 
 class _Part(NamedTuple):
     file: File
-    number: int
     header: Header
     stretch: Stretch
     keys: tuple[tuple[str, pa.Scalar], ...]
@@ -54,7 +53,7 @@ class CsvChunk(SelfContained):
         return self.layout.batches(pieces, self.layout.batch_rows(memory))
 
     def _read(self, part: _Part, block: int, parallel: bool) -> Iterator[Piece]:
-        file, number, header, (start, _, extent), keys = part
+        file, header, (span, extent), keys = part
         names = [name for name in {**self.types, **self.copied} if name in header.names]
         for texts, rows in csv_file.text_batches(
             file, header, names, block, parallel, extent
@@ -64,10 +63,8 @@ class CsvChunk(SelfContained):
                 constants | _parse(file, texts, types)
                 for types in (self.types, self.copied)
             )
-            yield self.layout.piece(
-                arrays, Span(file.name, number, start, rows), copies
-            )
-            start += rows
+            yield self.layout.piece(arrays, span._replace(rows=rows), copies)
+            span = span._replace(start=span.start + rows)
 
 
 def _parse(
@@ -96,9 +93,11 @@ def open_csv(
     request.require(
         dict.fromkeys([*(n for h in headers.values() for n in h.names if n), *keys])
     )
-    computed, copied, counts = _survey(files, headers, request)
+    computed, copied = _no_evidence(request)
+    evidence = [*computed.values(), *copied.values()]
+    stretches = list(survey(files, headers, evidence, request.threads))
     types = {name: e.decide(name in request.columns) for name, e in computed.items()}
-    copies = {name: evidence.decide(False) for name, evidence in copied.items()}
+    copies = {name: e.decide(False) for name, e in copied.items()}
     seen = {name: {kind: request.name} for name, kind in types.items()}
     stored = {name: {kind: request.name} for name, kind in copies.items()}
     for name, array in keys.items():
@@ -106,26 +105,17 @@ def open_csv(
             for sightings in (seen, stored):
                 sightings.setdefault(name, {})[array.type] = "the folders' names"
     layout = request.layout(stored | seen, stored)
-    rows = sum(counts.values())
-    if not rows:
+    if not stretches:
         raise request.no_rows()
-    count = chunk_count(rows, request.threads)
-    parts = [
-        _Part(
-            files[number],
-            number,
-            header,
-            stretch,
-            tuple(
-                (n, array[number]) for n, array in keys.items() if n not in header.names
-            ),
-        )
-        for number, header in headers.items()
-        for stretch in csv_file.stretches(
-            files[number], counts[number], count * counts[number] // rows
-        )
-    ]
-    sizes = [part.stretch.rows for part in parts]
+    parts = []
+    for stretch in stretches:
+        number = stretch.span.number
+        header = headers[number]
+        own = tuple((n, a[number]) for n, a in keys.items() if n not in header.names)
+        parts.append(_Part(files[number], header, stretch, own))
+    types |= {name: TEXT for name, kind in types.items() if kind == pa.string()}
+    sizes = [stretch.span.rows for stretch in stretches]
+    rows = sum(sizes)
     chunks = [
         CsvChunk(
             tuple(parts[i] for i in run),
@@ -134,7 +124,7 @@ def open_csv(
             layout,
             sum(sizes[i] for i in run),
         )
-        for run in even_runs(sizes, count)
+        for run in even_runs(sizes, chunk_count(rows, request.threads))
     ]
     identity = partitions.identity(files, request)
     return request.source(layout, chunks, rows, (file.url for file in files), identity)
@@ -154,10 +144,8 @@ def _check_header(
         )
 
 
-def _survey(
-    files: Sequence[File], headers: Mapping[int, Header], request: Request
-) -> tuple[dict[str, Evidence], dict[str, Evidence], dict[int, int]]:
-    """The evidence on the computed and the copied columns, and each file's rows."""
+def _no_evidence(request: Request) -> tuple[dict[str, Evidence], dict[str, Evidence]]:
+    """The computed and the copied columns, before any of their values is seen."""
     quoted = {n for test in request.selection.filters for n in compared_with_text(test)}
     unshown = set(request.selection.keys) - {
         *request.columns,
@@ -168,21 +156,4 @@ def _survey(
         n: Evidence(n, n in labels, request.kinds.get(n)) for n in request.computed
     }
     copied = {name: Evidence(name, True, None) for name in request.verbatim}
-    counts = {}
-    with ThreadPoolExecutor(request.threads) as pool:
-        for number, header in headers.items():
-            file, start = files[number], 0
-            names = [name for name in request.needed if name in header.names]
-            present = [
-                e for e in (*computed.values(), *copied.values()) if e.name in names
-            ]
-            for texts, rows in csv_file.text_batches(file, header, names):
-                span = Span(file.name, number, start, rows)
-                for added in [
-                    pool.submit(e.add, texts[e.name], span, header.separator)
-                    for e in present
-                ]:
-                    added.result()
-                start += rows
-            counts[number] = start
-    return computed, copied, counts
+    return computed, copied

@@ -4,18 +4,21 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv as pacsv
 
 from fastglm.errors import DataError, Error
+from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import File
 
 # Arrow needs each line to fit a block, and reads some dozens of blocks ahead.
 LINE_BYTES = 256 * 2**10
 BLOCK_BYTES = 2**20
+# Bounds on the bytes of a file that one task reads.
+LEAST_EXTENT_BYTES, MOST_EXTENT_BYTES = 2**19, 16 * 2**20
 SEPARATORS = ",\t;|"
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 _ERRORS = (OSError, pa.ArrowException)
@@ -30,21 +33,22 @@ class Header(NamedTuple):
     is_quoted: bool
 
 
-class Stretch(NamedTuple):
-    """Consecutive rows of a file, and their bytes unless they are all of its rows."""
+class Extent(NamedTuple):
+    """Whole lines of a file, as a range of bytes."""
 
     start: int
-    rows: int
-    extent: tuple[int, int] | None
+    end: int
 
 
 def _codec(file: File) -> str | None:
     return _CODECS.get(file.name.rpartition(".")[2].lower())
 
 
-def _stream(file: File, extent: tuple[int, int] | None = None) -> pa.NativeFile:
+def _stream(file: File, extent: Extent | None = None) -> pa.NativeFile:
     handle = file.open()
-    stream = handle.get_stream(*extent) if extent else handle
+    stream = (
+        handle.get_stream(extent.start, extent.end - extent.start) if extent else handle
+    )
     if file.store.is_remote:  # few, large requests
         stream = pa.BufferedInputStream(stream, 8 * BLOCK_BYTES)
     codec = _codec(file)
@@ -80,9 +84,12 @@ def text_batches(
     names: Sequence[str],
     block: int = BLOCK_BYTES,
     parallel: bool = False,
-    extent: tuple[int, int] | None = None,
+    extent: Extent | None = None,
 ) -> Iterator[tuple[dict[str, pa.Array], int]]:
-    """The named columns as strings, and their length, a block at a time."""
+    """The named columns as strings, and their length, a block at a time.
+
+    An extent that starts with a row but ends inside one is a `DataError`.
+    """
     places = [str(header.names.index(name)) for name in names]
     last = str(len(header.names) - 1)
     types = dict.fromkeys(places, pa.string())
@@ -92,9 +99,7 @@ def text_batches(
         block_size=block,
         use_threads=parallel,
     )
-    parsing = pacsv.ParseOptions(
-        delimiter=header.separator, newlines_in_values=extent is None
-    )
+    parsing = pacsv.ParseOptions(delimiter=header.separator, newlines_in_values=True)
     # A writer that quotes its text, as R does, means a bare NA as missing.
     converting = pacsv.ConvertOptions(
         include_columns=list(types),
@@ -103,7 +108,7 @@ def text_batches(
         strings_can_be_null=True,
         quoted_strings_can_be_null=False,
     )
-    skip = int(extent is None)  # the header
+    skip = int(extent is None or extent.start == 0)  # the header
     final = None
     file.check()
     try:
@@ -119,7 +124,10 @@ def text_batches(
         raise _failure(file, error) from None
     file.check()
     if final is not None and final.is_valid:
-        _refuse_open_quote(file, header, final.as_buffer().to_pybytes())
+        cell = final.as_buffer().to_pybytes()
+        if extent and extent.end < file.size and cell.endswith(b"\n"):
+            raise DataError(f"In {file.name}, byte {extent.end} is inside a quote.")
+        _refuse_open_quote(file, header, cell)
 
 
 def _refuse_open_quote(file: File, header: Header, cell: bytes) -> None:
@@ -155,29 +163,21 @@ def _failure(file: File, error: Exception) -> Error:
     return failure
 
 
-def stretches(file: File, rows: int, count: int) -> list[Stretch]:
-    """A file in about `count` stretches, if each of its lines is one row."""
-    whole = [Stretch(0, rows, None)]
+def extents(file: File, wanted: int) -> Sequence[Extent | None]:
+    """A file in extents of about `wanted` bytes, or only None if it stays whole."""
+    size = min(max(wanted, LEAST_EXTENT_BYTES), MOST_EXTENT_BYTES)
+    count = round(file.size / size)
     if count < 2 or _codec(file):
-        return whole
-    cuts: list[tuple[int, int]] = []  # (rows before, offset)
-    lines = offset = 0
-    last = b""
+        return [None]
     try:
-        with _stream(file) as stream:
-            while block := stream.read(BLOCK_BYTES):
-                ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-                # Row r starts after the line feed numbered r, from 0.
-                while len(cuts) < count and (
-                    r := len(cuts) * rows // count
-                ) < lines + len(ends):
-                    cuts.append((r, offset + int(ends[r - lines]) + 1))
-                lines, offset, last = lines + len(ends), offset + len(block), block[-1:]
+        with file.open() as handle:
+
+            def line_after(offset: int) -> int:
+                found = handle.read_at(LINE_BYTES, offset).find(b"\n")
+                return offset + found + 1 if found >= 0 else 0
+
+            guesses = (file.size * i // count for i in range(1, count))
+            cuts = {0, *in_parallel(line_after, guesses), file.size}
     except _ERRORS as error:
         raise file.failure(error, "CSV") from None
-    if lines + (last != b"\n") != rows + 1:  # blank lines, or line breaks in values
-        return whole
-    return [
-        Stretch(start, stop - start, (first, end - first))
-        for (start, first), (stop, end) in zip(cuts, [*cuts[1:], (rows, offset)])
-    ]
+    return [Extent(*pair) for pair in pairwise(sorted(cuts))]

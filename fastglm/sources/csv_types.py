@@ -1,5 +1,6 @@
 """The type of a CSV column, decided from all of its values."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 from fastglm.errors import DataError
 from fastglm.expressions import Kind
 from fastglm.sources.chunks import Span
+from fastglm.sources.column_types import TEXT
 
 # Missing in a column of numbers, booleans or times. In text, only an empty cell is.
 _MISSING = [
@@ -47,6 +49,9 @@ _FORMS = {
 _NUMERIC = {"padded", "integer", "negative", "unsigned", "long"}
 _NUMERIC |= {"grouped", "number", "spelled"}
 _TIMES = {"date", "clock", "zoned"}
+_FIRST_VALUES = 64
+# Distinct values that a column remembers, so that its levels are matched only once.
+_MOST_KNOWN = 2_048
 
 
 class Example(NamedTuple):
@@ -69,6 +74,10 @@ def cleaned(texts: pa.Array, is_text: bool) -> pa.Array:
 
 def parsed(texts: pa.Array, target: pa.DataType) -> pa.Array:
     """The values in a type that `Evidence` found to hold them all."""
+    if target == TEXT:
+        codes = texts.dictionary_encode()
+        is_clean = cleaned(codes.dictionary, True).equals(codes.dictionary)
+        return codes if is_clean else cleaned(texts, True).dictionary_encode()
     if target == pa.string():
         return cleaned(texts, True)
     if target == pa.null():
@@ -78,6 +87,12 @@ def parsed(texts: pa.Array, target: pa.DataType) -> pa.Array:
             return numbers
         return pc.utf8_ltrim(cleaned(texts, False), "+").cast(target)
     return cleaned(texts, False).cast(target)
+
+
+def _numbers(texts: pa.Array, target: pa.DataType) -> pa.Array | None:
+    """The values as numbers, or None unless all are numbers or missing."""
+    numbers = _cast(texts, target)
+    return _cast(cleaned(texts, False), target) if numbers is None else numbers
 
 
 def _cast(texts: pa.Array, target: pa.DataType) -> pa.Array | None:
@@ -94,20 +109,46 @@ class Evidence:
     def __init__(self, name: str, is_label: bool, fitted: Kind | None) -> None:
         self.name, self.is_label, self.fitted = name, is_label, fitted
         self.forms: dict[str, Example] = {}
+        self._known = pa.array([], pa.string())
+
+    def extend(self, forms: Mapping[str, Example], start: int) -> None:
+        """Take in the forms found in later rows, which were counted from `start`."""
+        for form, example in forms.items():
+            self.forms.setdefault(form, example._replace(row=start + example.row))
 
     def add(self, texts: pa.Array, span: Span, separator: str) -> None:
-        """Take in some more values, of a file with this separator."""
-        if self.fitted == "text" or (self.is_label and "text" in self.forms):
-            return
-        if "number" in self.forms and not self.is_label and _cast(texts, pa.float64()):
-            return
+        """Take in some more values of one file, which has this separator."""
+        if not self.forms:  # a few values mostly make the rest a quick check
+            self._classify(texts[:_FIRST_VALUES], span, separator)
+        if not self._is_settled(texts):
+            self._classify(texts, span, separator)
 
+    def _is_settled(self, texts: pa.Array) -> bool:
+        """Whether it is quick to see that these values cannot change the type."""
+        forms = self.forms
+        if self.fitted == "text" or (self.is_label and "text" in forms):
+            return True
+        if "number" in forms and not self.is_label:
+            return _numbers(texts, pa.float64()) is not None
+        if "integer" in forms and (whole := _cast(texts, pa.int64())) is not None:
+            signs_known = "negative" in forms or not pc.less(whole, 0).true_count
+            return signs_known and whole.cast(pa.string()).equals(texts)
+        return False
+
+    def _classify(self, texts: pa.Array, span: Span, separator: str) -> None:
         def note(form: str, value: str) -> None:
             if form not in self.forms:
                 row = pc.index(pc.utf8_trim_whitespace(texts), value).as_py()
                 self.forms[form] = Example(value, span.name, span.start + row + 1)
 
-        left = cleaned(texts.unique(), False).drop_null()
+        new = texts.unique()
+        known = pc.is_in(new, self._known)
+        if not known.false_count:
+            return
+        new = new.filter(pc.invert(known))
+        if len(self._known) < _MOST_KNOWN:
+            self._known = pa.concat_arrays([self._known, new[:_MOST_KNOWN]])
+        left = cleaned(new, False).drop_null()
         for form, pattern in _FORMS.items():
             if not len(left):
                 break
@@ -192,10 +233,8 @@ def _details(form: str, found: pa.Array) -> list[tuple[str, str]]:
     patterns = {}
     if form in ("integer", "padded"):
         patterns = {"negative": "^-", "spelled": r"^\+"}
-    elif form in (
-        "grouped",
-        "number",
-    ):  # as codes, 1.10 is not 1.1, and 1E3 is not 1000
+    elif form in ("grouped", "number"):
+        # As codes, 1.10 is not 1.1, and 1E3 is not 1000.
         patterns = {"spelled": r"\.\d+0$|^[-+]?0\d|^\+|E|\d{16}\."}
     elif form in ("clock", "zoned"):
         patterns = {"nanoseconds": r"\.\d{7}"}

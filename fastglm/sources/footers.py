@@ -79,7 +79,8 @@ class FooterReader:
     def __init__(self, needed: Sequence[str], computed: Collection[str]) -> None:
         self._needed, self._computed = needed, computed
         self._shapes: dict[Shape, Shape] = {}
-        self._last: tuple[pa.Schema, pa.Schema, Shape] | None = None
+        self._last: tuple[pq.ParquetSchema, bytes | None, Shape] | None = None
+        self._last_new: tuple[pa.Schema, pa.Schema, Shape] | None = None
 
     def read(self, file: File, watched: Collection[str] = ()) -> Footer:
         """A file's footer, with the statistics of the `watched` columns."""
@@ -96,25 +97,45 @@ class FooterReader:
     def _footer(
         self, reader: pq.ParquetReader, file: File, watched: Collection[str], crc: int
     ) -> Footer:
-        metadata, schema = reader.metadata, reader.schema_arrow
-        declared = _declared(metadata) or schema
-        last = self._last
-        if last and last[0].equals(schema) and last[1].equals(declared):
+        metadata, last = reader.metadata, self._last
+        declared = (metadata.metadata or {}).get(b"ARROW:schema")
+        # Parquet's comparison skips the names of nested columns, which Arrow's has.
+        if (
+            declared
+            and last
+            and last[1] == declared
+            and last[0].equals(metadata.schema)
+        ):
             shape = last[2]
         else:
-            shape = self._shape(reader, schema, declared, file.name)
-            shape = self._shapes.setdefault(shape, shape)
-            self._last = schema, declared, shape
+            shape = self._shape(reader, declared, file.name)
+            self._last = metadata.schema, declared, shape
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         statistics = {}
         for name in watched:
             if name in shape.names and [name] in reader.column_paths:
                 leaf = reader.column_paths.index([name])
-                kind = plain(schema.field(name).type)
+                kind = plain(shape.types[shape.names.index(name)])
                 statistics[name] = [_statistics(g.column(leaf), kind) for g in groups]
         return Footer(shape, tuple(g.num_rows for g in groups), statistics, crc)
 
     def _shape(
+        self, reader: pq.ParquetReader, encoded: bytes | None, file: str
+    ) -> Shape:
+        """`encoded` is the schema of the table that an Arrow writer was given."""
+        schema = declared = reader.schema_arrow
+        if encoded:
+            declared = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+        # pandas notes each file's index there, so the bytes differ where no type does.
+        last = self._last_new
+        if last and last[0].equals(schema) and last[1].equals(declared):
+            return last[2]
+        shape = self._new_shape(reader, schema, declared, file)
+        shape = self._shapes.setdefault(shape, shape)
+        self._last_new = schema, declared, shape
+        return shape
+
+    def _new_shape(
         self,
         reader: pq.ParquetReader,
         schema: pa.Schema,
@@ -139,14 +160,6 @@ class FooterReader:
             for chosen in (names, texts, ragged)
         ]
         return Shape(names, types, leaves[0], leaves[1], leaves[2], _visible(schema))
-
-
-def _declared(metadata: pq.FileMetaData) -> pa.Schema | None:
-    """The schema of the table that an Arrow writer was given."""
-    encoded = (metadata.metadata or {}).get(b"ARROW:schema")
-    return (
-        pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded))) if encoded else None
-    )
 
 
 def _visible(schema: pa.Schema) -> tuple[str, ...]:

@@ -14,7 +14,14 @@ from fastglm.expressions import Kind, kind_of
 from fastglm.expressions.arrays import wrap
 from fastglm.expressions.kinds import require_condition
 from fastglm.sources.chunks import Batch, Chunk, Source, Span
-from fastglm.sources.column_types import Sightings, convert, unify, unify_verbatim
+from fastglm.sources.column_types import (
+    Sightings,
+    convert,
+    in_zone,
+    unify,
+    unify_verbatim,
+    zone_of,
+)
 from fastglm.sources.datasets import Selection
 
 BATCH_BYTES = 32 * 2**20
@@ -36,6 +43,7 @@ class Request:
     verbatim: tuple[str, ...]
     labels: frozenset[str]
     kinds: Mapping[str, Kind]
+    zones: Mapping[str, str]
     selection: Selection
     threads: int
 
@@ -85,8 +93,13 @@ class Request:
             except DataError:  # perhaps only a column of nulls disagrees
                 fields.append((name, unify_verbatim(name, seen[name])))
         exact = self.labels.union(self.selection.compared, self.selection.keys)
-        widths = len(self.columns), len(self.computed)
-        return Layout(pa.schema(fields), *widths, exact, self.selection)
+        shown = pa.schema(
+            (name, in_zone(kind, self.zones.get(name)))
+            for name, kind in fields[: len(self.columns)]
+        )
+        return Layout(
+            pa.schema(fields), shown, len(self.computed), exact, self.selection
+        )
 
     def source(
         self,
@@ -99,12 +112,12 @@ class Request:
         """The opened source, given its rows before the selection."""
         if rows == 0:
             raise self.no_rows()
-        fields = list(layout.schema)
-        kinds = {f.name: cast(Kind, kind_of(f.type)) for f in fields[: layout.shown]}
-        kept = pa.schema(fields[layout.computed :])
+        kinds = {f.name: cast(Kind, kind_of(f.type)) for f in layout.shown}
+        zones = {f.name: zone for f in layout.shown if (zone := zone_of(f.type))}
+        kept = pa.schema(list(layout.schema)[layout.computed :])
         rows = None if self.selection else rows
         return Source(
-            tuple(chunks), kinds, rows, identity, tuple(paths), self.name, kept
+            tuple(chunks), kinds, rows, identity, tuple(paths), self.name, kept, zones
         )
 
 
@@ -132,12 +145,13 @@ class Piece(NamedTuple):
 class Layout:
     """The columns that every chunk of a source decodes.
 
-    Of the schema's columns, the first `shown` are the caller's, those up to
-    `computed` serve the selection, and the rest are copied.
+    Of the schema's columns, the first are the caller's, those up to `computed` serve
+    the selection, and the rest are copied. The caller's take the types of `shown` only
+    after the selection, so that it picks the same rows whatever zones are asked for.
     """
 
     schema: pa.Schema
-    shown: int
+    shown: pa.Schema
     computed: int
     exact: frozenset[str]
     selection: Selection
@@ -211,11 +225,9 @@ class Layout:
         else:
             whole = without_columns(sum(span.rows for span in spans))
         pieces.clear()
-        table = (
-            whole
-            if whole.num_columns == self.shown
-            else whole.select(range(self.shown))
-        )
+        table = whole.select(range(len(self.shown)))
+        if not table.schema.equals(self.shown):
+            table = table.cast(self.shown)
         kept = whole.select(range(self.computed, whole.num_columns))
         positions = None
         if self.selection:

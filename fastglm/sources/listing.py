@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -14,7 +15,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from fastglm.errors import DataError
+from fastglm.errors import DataError, TransientError
 from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import (
     LOCAL,
@@ -26,6 +27,8 @@ from fastglm.sources.storage import (
 )
 
 DELTA_LOG = "_delta_log"
+# Folders that mark a table, some of whose Parquet files no longer count.
+_MARKERS = (DELTA_LOG, ".hoodie")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -44,11 +47,13 @@ def list_files(
     if not locations:
         raise DataError("The list of files is empty. Give at least one path.")
 
+    cleared: set[str] = set()
+
     def expand(location: str) -> list[File] | DeltaRoot:
         path = local_path(location)
         store = Store(location, options) if path is None else LOCAL
         try:
-            found = _remote(store) if path is None else _local(path)
+            found = _remote(store, cleared) if path is None else _local(path)
         except (OSError, ValueError, pa.ArrowException) as error:
             if isinstance(error, TypeError):  # an ArgumentError, already ours
                 raise
@@ -139,8 +144,9 @@ def _local(location: str) -> list[File] | DeltaRoot:
     matches = [location] if os.path.exists(location) else _matches(location)
     paths = [os.path.abspath(match) for match in matches]
     for folder in {parent for path in paths for parent in Path(path).parents}:
-        if os.path.isdir(folder / DELTA_LOG):
-            raise _inside_delta(str(folder))
+        for marker in _MARKERS:
+            if os.path.isdir(folder / marker):
+                _refuse_table_marker(str(folder), marker)
     found = (file for pair in zip(matches, paths, strict=True) for file in _walk(*pair))
     return list({file.path: file for file in found}.values())
 
@@ -191,7 +197,7 @@ def _walk(
             yield from _walk(*inner, (*above, folder))
 
 
-def _remote(store: Store) -> list[File] | DeltaRoot:
+def _remote(store: Store, cleared: set[str]) -> list[File] | DeltaRoot:
     system, path = store.root
     name = public_name(store.location).rstrip("/")
     info = system.get_file_info(path)
@@ -215,6 +221,7 @@ def _remote(store: Store) -> list[File] | DeltaRoot:
         if pattern:
             raise _inside_delta(name)
         return DeltaRoot(store, path, name)
+    _refuse_tables_above(store, base, name, cleared)
     return [
         File(
             store,
@@ -225,6 +232,28 @@ def _remote(store: Store) -> list[File] | DeltaRoot:
         )
         for inner in _wanted(list(below), pattern, name)
     ]
+
+
+def _refuse_tables_above(store: Store, path: str, name: str, cleared: set[str]) -> None:
+    """Refuse a remote folder inside a table. `cleared` gathers those that are none."""
+    above = {}
+    while path := path.rpartition("/")[0]:
+        name = name.rpartition("/")[0]
+        if name not in cleared:
+            above[name] = path
+
+    def look(place: tuple[str, str]) -> None:
+        folder, marker = place
+        selector = pafs.FileSelector(f"{above[folder]}/{marker}", allow_not_found=True)
+        try:
+            if store.root[0].get_file_info(selector):
+                _refuse_table_marker(folder, marker)
+        except OSError as error:  # credentials may be valid below one prefix only
+            if isinstance(failure := store.failure(folder, error), TransientError):
+                raise failure from None
+
+    list(in_parallel(look, product(above, _MARKERS)))
+    cleared.update(above)
 
 
 def remote_stamps(store: Store, folder: str) -> dict[str, tuple[int, int]]:
@@ -242,12 +271,10 @@ def _wanted(paths: list[str], pattern: str, folder: str) -> Iterator[str]:
 
     matches = re.compile(glob_translate(pattern or "*")).match
     tables = {}
-    for path in paths:
-        above, marker, _ = f"/{path}".partition(f"/{DELTA_LOG}/")
-        if not marker:
-            above, marker, _ = f"/{path}".partition("/.hoodie/")
-        if marker:
-            tables[above + "/"] = marker.strip("/")
+    for path, marker in product(paths, _MARKERS):
+        above, found, _ = f"/{path}".partition(f"/{marker}/")
+        if found:
+            tables[above + "/"] = marker
     for path in paths:
         names = path.split("/")
         prefixes = ("/".join(names[: i + 1]) for i in range(len(names)))

@@ -28,13 +28,15 @@ def open_source(
     *,
     threads: int,
     kinds: Mapping[str, Kind] | None = None,
+    zones: Mapping[str, str] | None = None,
     labels: Collection[str] = (),
     verbatim: Collection[str] = (),
 ) -> Source:
     """Open an input for `columns`, in chunks for `threads` readers.
 
-    `kinds` are the columns' kinds in a fit, which untyped columns then take. `labels`
-    serve only as levels or keys. `verbatim` columns come unchanged, in `Batch.kept`.
+    `kinds` are the columns' kinds in a fit, which untyped columns then take, and
+    `zones` their time zones, to which zoned columns are converted. `labels` serve only
+    as levels or keys. `verbatim` columns come unchanged, in `Batch.kept`.
     """
     described = dataset(data)
     request = Request(
@@ -43,6 +45,7 @@ def open_source(
         tuple(verbatim),
         frozenset(labels),
         kinds or {},
+        zones or {},
         described.selection,
         max(threads, 1),
     )

@@ -74,8 +74,9 @@ def s3_server():
         state.busiest = max(state.busiest, len(state.active))
         time.sleep(state.delay)
         state.active.pop()
-        if state.status:
-            start_response(state.status, [("Content-Length", "0")])
+        denied = state.denied and state.denied in environ["QUERY_STRING"]
+        if status := "403 Forbidden" if denied else state.status:
+            start_response(status, [("Content-Length", "0")])
             return [b""]
         return app(environ, start_response)
 
@@ -98,7 +99,8 @@ def s3_server():
 def s3(s3_server):
     """The server, with a new bucket at `url`, and `put` to write a table there."""
     state = s3_server
-    state.delay, state.status, state.url = 0.0, None, f"s3://b{uuid.uuid4().hex}"
+    state.delay, state.status, state.denied = 0.0, None, None
+    state.url = f"s3://b{uuid.uuid4().hex}"
     options = {**state.options, "allow_bucket_creation": True}
     state.system, state.bucket = resolve_filesystem(state.url, options)
     state.system.create_dir(state.bucket)

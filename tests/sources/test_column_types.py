@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastglm.errors import DataError
+from fastglm.sources import dataset
 from fastglm.sources.column_types import convert
 
 DAY = dt.datetime(2020, 1, 2)
@@ -84,3 +85,21 @@ def test_decimals_are_correctly_rounded(digits, scale):
     value = Decimal(f"{digits}e-{scale}")
     array = pa.array([0, value, None], pa.decimal128(38, scale))[1:]
     assert convert(array, pa.float64(), False).to_pylist() == [float(value), None]
+
+
+@pytest.mark.parametrize("coded", [False, True])
+def test_zoned_times_take_the_zone_asked_for_after_the_filter(read, coded):
+    times = pa.array([0, 5 * 3600], pa.timestamp("s", "UTC"))
+    table = pa.table(
+        {
+            "t": times.dictionary_encode() if coded else times,
+            "naive": times.cast(pa.timestamp("s")),
+        }
+    )
+    assert read(table, ["t", "naive"]).source.zones == {"t": "UTC"}
+    data = dataset(table, where=f"hour({'naive' if coded else 't'}) == 5")
+    zones = dict.fromkeys(table.column_names, "Asia/Tokyo")
+    result = read(data, ["t", "naive"], zones=zones, verbatim=["t"])
+    assert result.source.zones == {"t": "Asia/Tokyo"}
+    assert [result.values[name][0].hour for name in zones] == [14, 5]
+    assert result.kept["t"][0].as_py().hour == 5

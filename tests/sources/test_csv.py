@@ -1,10 +1,14 @@
+import csv
 import datetime as dt
 import gzip
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fastglm.errors import DataError
-from fastglm.sources import column_names, dataset
+from fastglm.sources import column_names, csv_file, dataset
 
 CLEAN = "x,g\n1.5,east\n,NA\n2,\n"
 
@@ -77,7 +81,7 @@ def test_types_and_ids_hold_for_the_whole_of_a_long_file(save, read, note):
     result = read(save(f"x,note\n{rows}0.5,last"), ["x"], memory=2**20)
     assert result.values["x"] == [*range(120_000), 0.5]
     assert result.ids == list(range(120_001))
-    assert (len(result.source.chunks) > 1) == (note == "plain")
+    assert len(result.source.chunks) > 1 or note != "plain"
 
 
 def test_booleans_times_and_long_integers_are_typed(save, read):
@@ -104,3 +108,39 @@ def test_a_folder_of_files_has_keys_and_one_type(save, read):
     save("x,g\n1,a\n", "k=1/p.csv")
     folder = save("g;x\nb;0.5\n", "k=2/p.csv").parent.parent
     assert read(folder, ["k", "x"]).values == {"k": [1, 2], "x": [1, 0.5]}
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.lists(st.tuples(*[st.text('ab,"\n', max_size=5)] * 2), min_size=1, max_size=12),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+    st.integers(8, 40),
+)
+def test_a_cut_anywhere_gives_the_same_rows(tmp_path_factory, read, cells, end, size):
+    rows = [[f"<{a}", f"{b}>{b}"] for a, b in cells] + [["last", "row"]]
+    path = tmp_path_factory.mktemp("cut") / "t.csv"
+    with path.open("w", newline="") as stream:
+        csv.writer(stream, lineterminator=end).writerows([["g", "h"], *rows])
+    with mock.patch.multiple(csv_file, LEAST_EXTENT_BYTES=size, MOST_EXTENT_BYTES=size):
+        result = read(path, ["g", "h"], labels="gh")
+    assert list(zip(*result.values.values())) == [
+        (left.strip(), right.strip()) for left, right in rows
+    ]
+    assert result.ids == list(range(len(rows)))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("1.5,oops,a", r"'oops' .*row 150001\)"),
+        ("1.5,007,a", r"'007' .*row 150001\)"),
+        ("1.5,0x10,a", r"'0x10' .*row 150001\)"),
+        ("2%,3,a", r"'2%' .*row 150001\)"),
+        ("1.5,3,12", r"'12' .*row 150001\)"),
+        ("1.5,3", "line 150002 has 2 fields"),
+    ],
+)
+def test_a_fault_deep_in_a_long_file_is_named_with_its_row(save, read, line, cause):
+    rows = "1.5,3,a\nNA,4,b\n" * 75_000
+    with pytest.raises(DataError, match=cause):
+        read(save(f"x,k,g\n{rows}{line}\n{rows}"), ["x", "k", "g"])

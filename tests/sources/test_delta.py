@@ -44,12 +44,37 @@ def test_column_mapping_is_refused_by_name(tmp_path, read):
         read(tmp_path, ["x"])
 
 
+def upload(folder, s3, prefix):
+    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+        name = f"{s3.bucket}/{prefix}{path.relative_to(folder)}"
+        with s3.system.open_output_stream(name) as stream:
+            stream.write(path.read_bytes())
+
+
 def test_a_table_on_s3(tmp_path, s3, read):
     deltalake.write_deltalake(tmp_path, TABLE[:1])
     deltalake.write_deltalake(tmp_path, TABLE[1:], mode="overwrite")
-    for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
-        name = f"{s3.bucket}/t/{path.relative_to(tmp_path)}"
-        with s3.system.open_output_stream(name) as stream:
-            stream.write(path.read_bytes())
+    upload(tmp_path, s3, "t/")
     data = dataset(f"{s3.url}/t", storage_options=s3.options)
     assert read(data, ["x"]).values == {"x": [2, 3]}
+
+
+@pytest.mark.parametrize("prefix", ["", "lake/t/"])
+def test_a_path_below_a_table_on_s3_is_refused(tmp_path, s3, read, prefix):
+    table = pa.table({"x": [1], "k": [1], "j": [2]})
+    deltalake.write_deltalake(tmp_path, table, partition_by=["k", "j"])
+    upload(tmp_path, s3, prefix)
+    root = f"{s3.url}/{prefix}"
+    for path in ["k=1", "k=1/j=2/", "k=1/*/*.parquet", "k=*"]:
+        with pytest.raises(DataError, match=f"^{root[:-1]} is a Delta table"):
+            read(dataset(root + path, storage_options=s3.options), ["x"])
+
+
+def test_a_folder_beside_a_table_is_read_without_access_above(tmp_path, s3, read):
+    deltalake.write_deltalake(tmp_path, TABLE)
+    upload(tmp_path, s3, "lake/t/")
+    s3.put("lake/t2/k=1/a.parquet", {"x": [7]})
+    data = dataset(f"{s3.url}/lake/t2/k=1", storage_options=s3.options)
+    assert read(data, ["x"]).values == {"x": [7]}
+    s3.denied = "_delta_log"
+    assert read(data, ["x"]).values == {"x": [7]}
