@@ -179,6 +179,7 @@ def finish(
             estimate.aliased,
             estimate.separated,
             penalty or study.request.penalty,
+            study.scan.source.zones,
         )
     )
 

@@ -136,6 +136,7 @@ def _write_state(state: State) -> Field:
         "version": FORMAT_VERSION,
         "written_by": VERSION,
         **saved_design.write_design(state.design),
+        **({"zones": state.zones} if state.zones else {}),
         "layout": _layout(state.design),
         "estimates": write_array(state.estimates),
         "predictor": _write_predictor(state.predictor),
@@ -165,6 +166,7 @@ def _read_state(file: Field) -> State:
     places = fields.read_places(file["separated"]["places"], "separated", 0, size)
     limits = read_array(file["separated"]["limits"], "separated", places.shape, False)
     covariance, penalty = file["covariance"], file["penalty"]
+    zones = typed(file.get("zones", {}), dict)
     return State(
         design=design,
         predictor=predictor,
@@ -185,6 +187,7 @@ def _read_state(file: Field) -> State:
         aliased=tuple(aliased.tolist()),
         separated=dict(zip(places.tolist(), limits.tolist())),
         penalty=None if penalty is None else _read_penalty(penalty),
+        zones={name: typed(zone, str) for name, zone in zones.items()},
     )
 
 

@@ -31,7 +31,7 @@ TOO_LARGE = 1e150
 
 def to_sql(state: State, dialect: str, unseen: str) -> str | dict[Any, str]:
     """See `Model.to_sql`."""
-    sql = Dialect(dialect, state.design.recipe.kinds)
+    sql = Dialect(dialect, state.design.recipe.kinds, state.zones)
     printer = _Printer(state, sql, choose("unseen", unseen, UNSEEN))
     guards = [*printer.missing(), *printer.refused()]
     if state.several:

@@ -7,7 +7,7 @@ which stays quick and shallow for models with thousands of terms.
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fastglm.errors import choose, require
@@ -36,9 +36,18 @@ def total(terms: Sequence[str]) -> str:
 
 
 class Dialect:
-    """Writes operands for one database. `columns` are names that it must not hide."""
+    """Writes operands for one database.
 
-    def __init__(self, name: str, columns: Collection[str] = ()) -> None:
+    `columns` are names that it must not hide, and `zones` their time zones in the fit.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        columns: Collection[str] = (),
+        zones: Mapping[str, str] | None = None,
+    ) -> None:
+        self.zones = zones or {}
         spelled = _ALIASES.get(str(name).lower(), str(name).lower())
         self.name = choose("dialect", spelled, DIALECTS)
         dialect = require("sqlglot", "sql").Dialect.get_or_raise(self.name)

@@ -10,7 +10,7 @@ from fastglm.expressions import Call, Column, Expr, Kind, kind_of, result_kind
 from fastglm.expressions.sql import exp, to_number, to_sqlglot
 from fastglm.model.sql_dialect import Dialect, case
 
-_ZONED = re.compile(r":\d\d(\.\d+)?(Z|[+-]\d\d:?\d\d)$")
+_ZONED = re.compile(r"(:\d\d(?:\.\d+)?)(?:Z|[+-]\d\d:?\d\d)$")
 _FROM_TEXT: dict[Kind, Any] = {
     "integer": int,
     "number": float,
@@ -22,7 +22,7 @@ def number(expr: Expr, recipe: Recipe, sql: Dialect) -> str:
     """An expression as a DOUBLE, which may be NULL or NaN."""
     if isinstance(expr, Column) and recipe.kinds[expr.name] == "number":
         return sql.cast(sql.print(exp.column(expr.name, quoted=True)), "DOUBLE")
-    return sql.print(to_number(expr, recipe.kinds, sql.name))
+    return sql.print(to_number(expr, recipe.kinds, sql.name, sql.zones))
 
 
 class _Part(NamedTuple):
@@ -33,16 +33,19 @@ class _Part(NamedTuple):
 
 
 def _part(expr: Expr, labels: list[Any], kind: Kind, of: Recipe, sql: Dialect) -> _Part:
-    # A dictionary of numbers counts as text in a fit, but a table holds numbers.
-    kinds = {expr.name: kind} if isinstance(expr, Column) else of.kinds
-    node = to_sqlglot(expr, kinds, sql.name)
+    column = expr.name if isinstance(expr, Column) else None
+    # A dictionary counts as text in a fit, but a table holds its numbers or times.
+    kind = "time" if column in sql.zones else kind
+    kinds = {column: kind} if column else of.kinds
+    node, stamp = to_sqlglot(expr, kinds, sql.name, sql.zones), "TIMESTAMP"
+    if kind == "time" and any(_ZONED.search(label or "") for label in labels):
+        if column:
+            node, stamp = exp.column(column, quoted=True), "TIMESTAMPTZ"
+        else:  # an expression gives the time on its column's clock
+            labels = [label and _ZONED.sub(r"\1", label) for label in labels]
     constants = [None if label is None else sql.constant(label) for label in labels]
     if kind == "time":
-        zoned = any(_ZONED.search(label or "") for label in labels)
-        stamp = "TIMESTAMPTZ" if zoned else "TIMESTAMP"
         constants = [text and sql.cast(text, stamp) for text in constants]
-        if zoned and isinstance(expr, Column):
-            node = exp.column(expr.name, quoted=True)
     return _Part(sql.print(node), constants)
 
 

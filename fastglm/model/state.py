@@ -44,7 +44,8 @@ class State:
     """A fitted model, without its methods.
 
     `aliased` holds places in a block. `separated` maps places among the parameters to
-    the infinity that they run to, or to NaN.
+    the infinity that they run to, or to NaN. `zones` has the time zone of each column
+    that had one.
     """
 
     design: Design
@@ -55,6 +56,7 @@ class State:
     aliased: tuple[int, ...] = ()
     separated: dict[int, float] = field(default_factory=dict)
     penalty: Penalty | None = None
+    zones: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def classes(self) -> list[Any]:

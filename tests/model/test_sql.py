@@ -138,3 +138,28 @@ def test_an_unknown_dialect_or_rule_is_refused():
     for arguments in (["oracle"], ["duckdb", "ignore"]):
         with pytest.raises(fastglm.FormulaError, match=arguments[-1]):
             fitted("mean").to_sql(*arguments)
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "Europe/Berlin", "-03:30", "UTC"])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "hour(t) + year(t) + C(weekday(t)) + cut(hour(t), [-1, 6, 24])",
+        "I(t >= '2024-01-01') + I(t < '2024-01-01 09:00+02:00')",
+        "C(t)",
+        "coded",
+        "C(fill_null(t, '2024-01-01'))",
+    ],
+)
+def test_zoned_times_are_read_in_the_zone_of_the_fit(database, tmp_path, zone, terms):
+    """The database's own zone is Lima's, and the times span a new year."""
+    seconds = 1_704_067_200 + 3600 * np.tile(np.arange(-30, 30, 2), 2)
+    times = pa.array(seconds * 10**6, pa.timestamp("us", zone))
+    table = pa.table({"y": np.random.default_rng(0).normal(size=60), "t": times})
+    coded = table.append_column("coded", times.dictionary_encode())
+    model = fastglm.fit(f"y ~ {terms}", coded)
+    model.save(tmp_path / "model.json")
+    loaded = fastglm.load(tmp_path / "model.json")
+    stored = times.cast(pa.timestamp("us", "UTC"))
+    found = scored(database, loaded, pa.table({"t": stored, "coded": stored}))
+    np.testing.assert_allclose(found, model.predict(coded), atol=1e-8)
