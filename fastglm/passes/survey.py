@@ -77,7 +77,7 @@ class Surveyor:
             marks = marks * (values.view(np.uint64) >> np.uint64(20) | np.uint64(1))
         tallies = tally(rows, recipe)
         self._check(tallies)
-        population = len(rows) * max((self.population or 0) / len(ids), 1)
+        population = self._population(len(rows), reading.dropped)
         sample = self.sampler.thin(Sample(rows, draws), reading.heavy, population)
         weights = (recipe.weights(rows).frequency, recipe.weight(rows))
         nobs, weight = (
@@ -103,6 +103,10 @@ class Surveyor:
             if len(waiting) >= _MERGE_EVERY or self._oversized(waiting):
                 waiting = [self.merged(waiting)]
         return self.merged(waiting) if len(waiting) > 1 else next(iter(waiting), None)
+
+    def _population(self, rows: int, dropped: Counter[str]) -> float:
+        """The rows of the whole fit, if the rest of the source loses as many as these."""
+        return rows * max((self.population or 0) / (rows + dropped.total()), 1)
 
     def _oversized(self, surveys: Sequence[Survey]) -> bool:
         target = self.sampler.target(sum(survey.rows for survey in surveys))
@@ -130,13 +134,15 @@ class Surveyor:
         sample = Sample(replace(concatenate(parts), boost=boost), draws)
         count = sum(survey.rows for survey in surveys)
         heavy = frozenset[int]().union(*(survey.heavy for survey in surveys))
-        if len(draws) > 1.25 * self.sampler.target(count):
-            sample = self.sampler.thin(sample, heavy, count)
+        dropped = sum((survey.dropped for survey in surveys), Counter[str]())
+        population = self._population(count, dropped)
+        if len(draws) * population > 1.25 * self.sampler.target(population) * count:
+            sample = self.sampler.thin(sample, heavy, population)
         return Survey(
             count,
             sum(survey.nobs for survey in surveys),
             sum(survey.weight for survey in surveys),
-            sum((survey.dropped for survey in surveys), Counter()),
+            dropped,
             sum((survey.missing for survey in surveys), Counter()),
             heavy,
             tallies,
