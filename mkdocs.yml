@@ -6,6 +6,7 @@ use_directory_urls: false # so that the pages also open from a folder
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [site.css]
 
 nav:
   - Quick start: index.md
