@@ -15,7 +15,7 @@ from fastglm.solve.penalties import Penalty
 
 @dataclass(frozen=True)
 class Statistics:
-    """The measures of a fit. `pearson` is Pearson's statistic for each degree of freedom."""
+    """The measures of a fit. `pearson` is Pearson's statistic over `df_resid`."""
 
     nobs: float
     df_resid: float = math.nan
@@ -79,7 +79,7 @@ class State:
 
     @cached_property
     def places(self) -> np.ndarray:
-        """Each named coefficient's place among the parameters, predictor by predictor."""
+        """The named coefficients' places among the parameters, by predictor."""
         starts = np.arange(self.predictor.family.predictors) * self.design.width
         return (starts[:, None] + self.design.columns.places).ravel()
 

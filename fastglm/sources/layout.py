@@ -160,10 +160,13 @@ class Layout:
     def _fields(self) -> list[tuple[str, pa.DataType]]:
         return list(zip(self.schema.names, self.schema.types, strict=True))
 
+    @cached_property
+    def _row_bytes(self) -> float:
+        return sum(_width(kind) for _, kind in self._fields)
+
     def batch_rows(self, memory: int, extra_width: float = 0) -> int:
         """The rows that decode to a quarter of `memory`, or to `BATCH_BYTES`."""
-        width = extra_width + sum(_width(kind) for _, kind in self._fields)
-        rows = min(memory // 4, BATCH_BYTES) / max(width, 8)
+        rows = min(memory // 4, BATCH_BYTES) / max(self._row_bytes + extra_width, 8)
         return max(int(rows), LEAST_BATCH_ROWS)
 
     def piece(
@@ -197,13 +200,14 @@ class Layout:
         return Piece(pa.RecordBatch.from_arrays(columns, schema=self.schema), span)
 
     def batches(self, pieces: Iterable[Piece], limit: int) -> Iterator[Batch]:
-        """The selected rows, with short pieces joined up to `limit` rows."""
-        ample = min(limit // 2, AMPLE_BATCH_ROWS)
+        """The selected rows, with short pieces joined, in the room of `limit` rows."""
+        most = limit // 2  # the pieces and their copy are held together
+        ample = min(most, AMPLE_BATCH_ROWS)
         waiting: list[Piece] = []
         rows = 0
         for piece in pieces:
             size = piece.span.rows
-            if waiting and (size >= ample or rows + size > limit):
+            if waiting and (size >= ample or rows + size > most):
                 yield from self._joined(waiting)
                 rows = 0
             if size >= ample:

@@ -189,12 +189,18 @@ def _walk(
     folder = (status.st_dev, status.st_ino)
     if folder in above:
         raise DataError(f"{name} links to a folder that holds it. Remove the link.")
-    for entry in os.listdir(path):
-        if _is_hidden(entry):
-            _refuse_table_marker(name, entry)
+    keys, prefix = hive_keys(path), os.path.join(name, "")
+    for entry in list(os.scandir(path)):
+        inner = prefix + entry.name
+        if _is_hidden(entry.name):
+            _refuse_table_marker(name, entry.name)
+        elif entry.is_file():
+            status = os.stat(entry)  # on Windows, a listing's own may be stale
+            yield File(
+                LOCAL, entry.path, inner, status.st_size, status.st_mtime_ns, keys
+            )
         else:
-            inner = os.path.join(name, entry), os.path.join(path, entry)
-            yield from _walk(*inner, (*above, folder))
+            yield from _walk(inner, entry.path, (*above, folder))
 
 
 def _remote(store: Store, cleared: set[str]) -> list[File] | DeltaRoot:

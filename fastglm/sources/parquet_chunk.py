@@ -24,6 +24,7 @@ from fastglm.sources.storage import File
 
 # Without a buffer, Arrow loads each column of a row group whole.
 BUFFER_BYTES = 64 * 2**10
+SMALL_FILE_BYTES = 2 * 2**20
 PREFETCH_BYTES = 256 * 2**20
 LEAST_BLOCK_BYTES = 256 * 2**10
 
@@ -73,17 +74,7 @@ class ParquetChunk(SelfContained):
             file.check()
             try:
                 with file.open() as handle:
-                    is_large = file.size > memory // 8 or part.rows > limit
-                    coded, metadata = part.shape.text_leaves, None
-                    if is_large and coded:
-                        metadata = open_reader(handle).metadata
-                        coded = _coded_leaves(metadata, part)
-                    reader = open_reader(
-                        handle,
-                        metadata=metadata,
-                        read_dictionary=coded,
-                        buffer_size=BUFFER_BYTES if is_large else 0,
-                    )
+                    reader = _local_reader(handle, part, memory, limit)
                     yield from self._decode(reader, part, memory, parallel)
             except READ_ERRORS as error:
                 raise file.failure(error, "Parquet") from None
@@ -169,6 +160,22 @@ def repeated(value: pa.Scalar, rows: int) -> pa.Array:
         pa.int32(), rows, [None, pa.py_buffer(bytes(4 * rows))]
     )
     return pa.DictionaryArray.from_arrays(codes, pa.repeat(value, 1), safe=False)
+
+
+def _local_reader(
+    handle: pa.NativeFile, part: Part, memory: int, limit: int
+) -> pq.ParquetReader:
+    """A reader that streams a large part, and takes in a small file with one read."""
+    shape, size = part.shape, part.file.size
+    if size > memory // 8 or part.rows > limit:
+        metadata = open_reader(handle).metadata
+        coded = _coded_leaves(metadata, part)
+        return open_reader(
+            handle, metadata=metadata, read_dictionary=coded, buffer_size=BUFFER_BYTES
+        )
+    if size <= SMALL_FILE_BYTES and 2 * len(shape.names) >= len(shape.all_names):
+        handle = pa.BufferReader(handle.read_buffer(size))
+    return open_reader(handle, read_dictionary=shape.text_leaves)
 
 
 def _coded_leaves(metadata: pq.FileMetaData, part: Part) -> tuple[int, ...]:

@@ -20,10 +20,11 @@ _PRINTS_BACK = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 def hive_columns(files: Sequence[File], request: Request) -> dict[str, pa.Array]:
     """Each needed key's value in each file, null where its path has none."""
+    known = {name for file in files for name in file.keys}
     return {
         name: _typed(name, files, request.kinds.get(name))
         for name in request.needed
-        if any(name in file.keys for file in files)
+        if name in known
     }
 
 
