@@ -60,7 +60,7 @@ class Evaluation:
     dropped
         The rows left out, by reason.
     profiles
-        The exposure by each numeric predictor, for the effect plots.
+        The exposure by each numeric predictor, where effect plots asked for it.
 
     Examples
     --------
@@ -103,11 +103,12 @@ def evaluate(
     data: Any,
     by: Sequence[str] | None,
     unseen: str,
-    memory: int | str | None,
-    progress: bool | None,
+    memory: int | str | None = None,
+    progress: bool | None = None,
+    profiles: bool = False,
 ) -> Evaluation:
-    """See `Model.evaluate`."""
-    names, axes = _column_names(by), list(number_axes(state.design))
+    """See `Model.evaluate`. With `profiles`, it also sums what effect plots need."""
+    names, axes = _column_names(by), list(number_axes(state.design)) if profiles else []
     inputs = replace(state.design.recipe.inputs, clusters=(), fold_by=None)
     classes = state.classes if state.several else [None]
     with Engine(memory, progress) as engine:

@@ -348,10 +348,10 @@ class Model:
         progress: bool | None = None,
     ) -> None:
         """Write one self-contained HTML file: the summary, effects, lift and calibration."""
-        from fastglm.model import report
+        from fastglm.model import evaluation, report
 
-        results = self.evaluate(
-            data, by, unseen=unseen, memory=memory, progress=progress
+        results = evaluation.evaluate(
+            self.state, data, by, unseen, memory, progress, True
         )
         report.write(self, results, path)
 
@@ -363,10 +363,12 @@ class Model:
         `data` gives each number its range and exposure. Without it, only factors and
         splines are drawn.
         """
-        from fastglm.model import plots
+        from fastglm.model import evaluation, plots
 
-        found = {} if data is None else self.evaluate(data, unseen=unseen).profiles
-        return plots.effects(self.state, found)
+        if data is None:
+            return plots.effects(self.state, {})
+        results = evaluation.evaluate(self.state, data, (), unseen, profiles=True)
+        return plots.effects(self.state, results.profiles)
 
     def to_sql(
         self, dialect: str = "duckdb", unseen: str = "error"

@@ -132,9 +132,9 @@ def write(model: "Model", results: "Evaluation", path: str | os.PathLike[str]) -
         model=model,
         version=VERSION,
         facts=[
-            line.split(":", 1) for line in (*summary._heading(), *summary._measures())
+            line.split(":", 1) for line in (*summary.heading(), *summary.measures())
         ],
-        notes=summary._notes(),
+        notes=summary.notes(),
         metrics=_metrics(results.metrics),
         dropped=results.dropped,
         coefficients=coefficients,

@@ -218,7 +218,8 @@ def gather_scores(
     )
 
 
-def _likeliest(scorer: Scorer, rows: Rows, block: Block) -> np.ndarray:
+def likeliest(scorer: Scorer, rows: Rows, block: Block) -> np.ndarray:
+    """The place of each row's likeliest class."""
     shares = scorer.mean(rows, block)
     best = shares[0] > 0.5 if len(shares) == 1 else shares.argmax(axis=0)
     return np.where(np.isnan(shares[0]), np.nan, best)
@@ -242,7 +243,7 @@ def predict(
         raise ArgumentError(
             f"A {family.name} model has no classes. Use kind='response'."
         )
-    (best,) = gather_scores(state, data, _likeliest, 1, unseen, offset)
+    (best,) = gather_scores(state, data, likeliest, 1, unseen, offset)
     lacking = np.isnan(best)
     plain = not lacking.any() and not isinstance(state.classes[0], str)
     labels = (

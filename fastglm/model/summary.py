@@ -47,10 +47,10 @@ class Summary:
 
     def __repr__(self) -> str:
         sections = (
-            self._heading(),
+            self.heading(),
             self._coefficients(),
-            self._measures(),
-            self._notes(),
+            self.measures(),
+            self.notes(),
         )
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -66,7 +66,7 @@ class Summary:
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"
 
-    def _heading(self) -> list[str]:
+    def heading(self) -> list[str]:
         model, state = self._model, self._state
         inputs, covariance = state.design.recipe.inputs, state.covariance
         formula = " ".join(model.formula.split())
@@ -124,7 +124,7 @@ class Summary:
         legend = "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1"
         return [*_aligned(rows), *hidden, "---", legend]
 
-    def _measures(self) -> list[str]:
+    def measures(self) -> list[str]:
         model = self._model
         if math.isnan(model.deviance):
             return []
@@ -139,7 +139,7 @@ class Summary:
             lines.append("Log-likelihood:    {}   AIC: {}   BIC: {}".format(*values))
         return [*lines, f"Passes: {model.passes}   Reads: {model.reads}"]
 
-    def _notes(self) -> list[str]:
+    def notes(self) -> list[str]:
         state, notes = (
             self._state,
             [f"Warning: {text}" for text in self._model.warnings],

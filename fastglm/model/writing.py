@@ -57,7 +57,7 @@ def _output(state: State, kind: str, name: str) -> _Output:
                 f"A {family.name} model has no classes. Use kind='response'."
             )
         labels = response.labels if response else pa.array(state.classes)
-        return _Output(scoring._likeliest, [name], labels)
+        return _Output(scoring.likeliest, [name], labels)
     names = [name]
     if state.several:
         names = [f"{name}_{c}" for c in (response.names if response else state.classes)]
@@ -160,6 +160,11 @@ def predict_to(
     """See `Model.predict_to`."""
     if not isinstance(out, str | os.PathLike) or not (folder := os.fspath(out)):
         raise ArgumentError(f"out is a folder or URL, and not {out!r:.80}.")
+    if folder.lower().endswith((".csv", ".tsv", ".csv.gz", ".xlsx", ".json")):
+        raise ArgumentError(
+            "Predictions are written as a folder of Parquet files, so out must not be "
+            "named like a file of another format. Use a name such as 'scores'."
+        )
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"name is the prediction's column, and not {name!r:.80}.")
     data, output = dataset(data), _output(state, kind, name)

@@ -201,3 +201,9 @@ def test_a_cluster_writes_the_same_rows(lake, tmp_path, s3):  # noqa: F811
         model.predict_to(lake, f"{s3.url}/out", ["n"], storage_options=s3.options)
     check_lake_scores(pq.read_table(tmp_path))
     check_lake_scores(pq.read_table(f"{s3.bucket}/out", filesystem=s3.system))
+
+
+def test_an_output_named_like_a_csv_file_is_refused(tmp_path):
+    with pytest.raises(fastglm.Error, match="folder of Parquet files"):
+        fitted("plain").predict_to(rows(), tmp_path / "scores.csv")
+    assert not list(tmp_path.iterdir())
