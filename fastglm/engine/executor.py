@@ -35,7 +35,7 @@ _CGROUP_FILES = (
 
 def parse_memory(memory: int | float | str) -> int:
     """Bytes, from a number or a text such as `"2GB"`."""
-    with suppress(ValueError, TypeError, OverflowError):
+    with suppress(ValueError, TypeError, OverflowError, AttributeError):
         if (size := dask.utils.parse_bytes(memory)) > 0 and memory != "":
             return int(size)
     raise ArgumentError(f"memory is a size such as '2GB', and not {memory!r}.")

@@ -3,9 +3,9 @@
 import os
 import pickle
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import dask
@@ -13,24 +13,64 @@ import numpy as np
 
 from fastglm.errors import TransientError
 
+# A thread's shelves share a file until it is this long, so that few files are open.
+FILE_BYTES = 2**30
 
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.remove(path)
+
+class _File:
+    """A file without a name: no one else can open it, and it goes even if the process is
+    killed. Otherwise it goes with the last shelf that has an item in it.
+    """
+
+    def __init__(self, folder: str | None) -> None:
+        if folder:
+            os.makedirs(folder, exist_ok=True)
+        self._file = tempfile.TemporaryFile(prefix="fastglm-", dir=folder)  # noqa: SIM115
+        self._lock, self.size = threading.Lock(), 0
+        weakref.finalize(self, self._file.raw.close)
+
+    def write(self, buffers: list[pickle.PickleBuffer]) -> tuple[int, list[int]]:
+        """Where the buffers start, and their sizes."""
+        with self._lock:
+            start = self._file.seek(self.size)
+            sizes = [self._file.write(buffer.raw()) for buffer in buffers]
+            self._file.flush()
+            self.size += sum(sizes)
+        return start, sizes
+
+    def read(self, start: int, sizes: list[int]) -> list[np.ndarray]:
+        buffers = [np.empty(size, np.uint8) for size in sizes]
+        with self._lock:
+            self._file.seek(start)
+            for buffer in buffers:
+                self._file.readinto(buffer.data)
+        return buffers
+
+
+# The file that each thread is filling.
+_filling: weakref.WeakValueDictionary[tuple[Any, ...], _File] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _own_file() -> _File:
+    folder = dask.config.get("temporary-directory", None)
+    key = os.getpid(), threading.get_ident(), folder
+    file = _filling.get(key)
+    if file is None or file.size >= FILE_BYTES:
+        file = _filling[key] = _File(folder)
+    return file
 
 
 class Shelf:
-    """A list whose items, past `allowance` bytes, wait in a file that only its owner reads.
+    """A list whose items, past `allowance` bytes, wait in a private file.
 
-    The file goes when the shelf does. Sent to another process, a shelf takes its items
-    along, and they go to a file there.
+    Sent to another process, a shelf takes its items along, and they go to a file there.
     """
 
     def __init__(self, items: Iterable[Any] = (), allowance: float = 0) -> None:
         self._allowance, self._used = allowance, 0
-        self._entries: list[tuple[Any, int, list[int]]] = []
-        self._path: str | None = None
-        self._end = 0
+        self._entries: list[tuple[Any, _File | None, int, list[int]]] = []
         try:
             for item in items:
                 self.append(item)
@@ -42,46 +82,31 @@ class Shelf:
         """Keep one more item."""
         if item.__sizeof__() <= self._allowance - self._used:
             self._used += item.__sizeof__()
-            self._entries.append((item, -1, []))
+            self._entries.append((item, None, 0, []))
             return
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(item, 5, buffer_callback=buffers.append)
         try:
-            with open(self._path or self._create(), "ab") as file:
-                sizes = [file.write(buffer.raw()) for buffer in buffers]
+            file = _own_file()
+            self._entries.append((head, file, *file.write(buffers)))
         except OSError as error:
             raise TransientError(
                 f"Cannot write to the temporary folder: {error}. Free some space, or "
                 "set Dask's temporary-directory."
             ) from error
-        self._entries.append((head, self._end, sizes))
-        self._end += sum(sizes)
-
-    def _create(self) -> str:
-        folder = dask.config.get("temporary-directory", None)
-        if folder:
-            os.makedirs(folder, exist_ok=True)
-        handle, self._path = tempfile.mkstemp(prefix="fastglm-", dir=folder)
-        os.close(handle)
-        weakref.finalize(self, _remove, self._path)
-        return self._path
 
     def close(self) -> None:
-        """Remove the file now."""
-        if self._path:
-            _remove(self._path)
+        """Let go of the items now. Reading one afterwards is an error."""
+        self._entries = []
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Any:
-        item, start, sizes = self._entries[index]
-        if start < 0 or self._path is None:
+        item, file, start, sizes = self._entries[index]
+        if file is None:
             return item
-        with open(self._path, "rb") as file:
-            file.seek(start)
-            buffers = [np.fromfile(file, np.uint8, size) for size in sizes]
-        return pickle.loads(item, buffers=buffers)
+        return pickle.loads(item, buffers=file.read(start, sizes))
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

@@ -21,8 +21,9 @@ from fastglm.fitting.penalised import Problem
 from fastglm.fitting.request import make_request, refuse_others
 from fastglm.fitting.study import Study, prepare
 from fastglm.model.path import Path
-from fastglm.passes.folds import FoldKeys, FoldWeights, deal
-from fastglm.passes.sweep import ask
+from fastglm.passes.folds import FoldKeys, FoldWeights, HeldOut, deal
+from fastglm.passes.sweep import ask, together
+from fastglm.solve.newton import Solution
 from fastglm.solve.penalties import ElasticNet
 
 MOST_ALPHAS, MOST_FOLDS = 1_000, 100
@@ -101,7 +102,8 @@ def fit_path(
         problem = Problem(study, study.family, penalty)
         riders = Riders(study, Checkpoint(None, study))
         grid = _grid(problem, alphas)
-        solutions, *held_out = solve_path(problem, grid, trainings, riders)
+        solutions, *trained = solve_path(problem, grid, trainings, riders)
+        validation = _validate(problem, trainings[1:], trained) if folds else None
         models = [
             finish(
                 study,
@@ -112,14 +114,27 @@ def fit_path(
             for alpha, found in zip(grid.tolist(), solutions)
         ]
     warn(study.warnings)
-    if not folds:
-        return Path(grid, models, None)
-    losses = np.array([[s.point.sums["held out"] for s in fold] for fold in held_out])
-    shares = np.array(
-        [study.survey.weight - training.weight for training in trainings[1:]]
-    )
-    deviances = np.nan_to_num(2 * losses / shares[:, None], nan=np.inf, posinf=np.inf)
-    return Path(grid, models, (deviances, shares))
+    return Path(grid, models, validation)
+
+
+def _validate(
+    problem: Problem, trainings: list[Training], trained: list[list[Solution]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each fold's held-out deviance per unit of weight at each alpha, and its weight.
+
+    This needs a pass of its own, since an optimum lies one step past the last point summed.
+    """
+    study, predictor = problem.study, problem.objective.predictor
+    jobs = [
+        ask(HeldOut(training.fold, tuple(predictor(s.b) for s in solutions)))
+        for training, solutions in zip(trainings, trained)
+        if training.fold
+    ]
+    losses = np.array([sums["losses"] for sums in study.full.run(together(*jobs))])
+    shares = study.survey.weight - np.array([t.weight for t in trainings])
+    return np.nan_to_num(
+        2 * losses / shares[:, None], nan=np.inf, posinf=np.inf
+    ), shares
 
 
 def _check(
@@ -128,16 +143,15 @@ def _check(
     folds: int | None,
     fold_by: str | None,
 ) -> None:
-    count = (
-        alphas
-        if isinstance(alphas, Integral)
-        else np.size(alphas) * (np.ndim(alphas) == 1)
-    )
+    listed = np.asarray(alphas, object)
+    count = listed.size * (listed.ndim == 1)
+    if isinstance(alphas, Integral) and not isinstance(alphas, bool):
+        count = int(alphas)
     if not 1 <= count <= MOST_ALPHAS:
         raise ArgumentError(
             f"alphas is a count, or a list, of 1 to {MOST_ALPHAS:,} strengths."
         )
-    for alpha in np.asarray(alphas).tolist() if np.ndim(alphas) else ():
+    for alpha in listed.tolist() if listed.ndim else ():
         replace(penalty, alpha=alpha)
     if folds is not None and not (
         isinstance(folds, Integral) and 2 <= folds <= MOST_FOLDS

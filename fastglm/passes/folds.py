@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from fastglm.passes.derivatives import Fold, fold_hashes
+from fastglm.passes.derivatives import Fold, fold_hashes, row_terms, total
+from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Sums, View
 
 # Up to this many groups are dealt out evenly. More are even enough by their hashes.
@@ -52,3 +53,22 @@ class FoldWeights:
         sums.add(
             "weights", np.array([fold.weights(view)[0].sum() for fold in self.folds])
         )
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """The loss of each of the `predictors` on the rows that a fold holds out."""
+
+    fold: Fold
+    predictors: tuple[Predictor, ...]
+
+    def add(self, sums: Sums, view: View) -> None:
+        """Add one view's share."""
+        losses = sums.zeros("losses", (len(self.predictors),))
+        rows = view.rows.take(np.flatnonzero(self.fold.weights(view)[1]))
+        if len(rows):
+            out = View(rows, view.design, self.predictors[0].family)
+            losses += [
+                total(row_terms(predictor, out)[1].loss, out.weight)
+                for predictor in self.predictors
+            ]
