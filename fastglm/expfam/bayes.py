@@ -6,6 +6,7 @@ With `x` as its own statistic, class `k` has the log odds
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +66,7 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     {'Intercept': -16.0, 'girth': 4.0}
     """
     from fastglm.fitting import implied_model
+    from fastglm.model import Model
 
     if not isinstance(likelihood, str) or likelihood not in _LIKELIHOODS:
         raise ArgumentError(
@@ -77,7 +79,7 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     _check(parsed)
     variables = tuple(term.variables[0] for term in parsed.terms)
     job = Job(*_LIKELIHOODS[likelihood], variables, parsed.response)
-    sums, reading, kinds = job.run(data)
+    sums, reading, source = job.run(data)
     sums = sums.sorted()
     classes, tally = sums.keys[0], sums.tally
     if len(classes) < 2:
@@ -95,9 +97,9 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     for notice in notices:
         warnings.warn(notice, FitWarning, stacklevel=2)
     rows = tally.weight.sum()
-    return implied_model(
+    model = implied_model(
         _written_out(parsed) if available else formula,
-        kinds,
+        source.kinds,
         encode(classes)[1],  # in the type that a fit gives its levels
         intercepts + np.log(tally.weight / rows),
         slopes,
@@ -105,6 +107,7 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
         dropped=dict(reading.dropped),
         warnings=notices,
     )
+    return Model(replace(model.state, zones=source.zones))
 
 
 def _check(formula: Formula) -> None:

@@ -14,9 +14,9 @@ from fastglm.errors import DataError
 from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.keys import Keys, group, order
 from fastglm.expfam.tallies import Tally
-from fastglm.expressions import Column, Kind, columns, evaluate, numbers, result_kind
+from fastglm.expressions import Column, columns, evaluate, numbers, result_kind
 from fastglm.expressions.arrays import present, wrap
-from fastglm.sources import Batch, open_source
+from fastglm.sources import Batch, Source, open_source
 
 # Rows are summed in runs of about this many values, so that a group has several.
 _RUN = 2**19
@@ -90,8 +90,8 @@ class Job:
     keys: tuple[Variable, ...]
     weights: tuple[Variable, ...] = ()  # One or none.
 
-    def run(self, data: Any) -> tuple[Sums, Reading, dict[str, Kind]]:
-        """Read the data once; the last result is the kind of each column."""
+    def run(self, data: Any) -> tuple[Sums, Reading, Source]:
+        """Read the data once; the last result is the opened source."""
         used = (*self.values, *self.weights, *self.keys)
         names = list(dict.fromkeys(name for v in used for name in columns(v.expr)))
         labels = [v.expr.name for v in self.keys if isinstance(v.expr, Column)]
@@ -108,7 +108,7 @@ class Job:
         if reading.sums is None:
             reason = reading.notice() or "Check its filter and its weights."
             raise DataError(f"{source.name} has no rows to sum. {reason}")
-        return reading.sums, reading, source.kinds
+        return reading.sums, reading, source
 
     def _chunk(self, batches: Iterator[Batch]) -> Reading:
         reading, parts = Reading(), []

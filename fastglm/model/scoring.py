@@ -141,6 +141,7 @@ def open_scorer(
         tuple(dict.fromkeys((*inputs.columns, *more))),
         threads=engine.threads,
         kinds=fitted.kinds,
+        zones=state.zones,
         labels=inputs.label_columns | set(more).difference(inputs.columns),
         verbatim=verbatim,
     )

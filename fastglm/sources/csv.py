@@ -18,6 +18,7 @@ from fastglm.sources.chunks import (
 from fastglm.sources.column_types import TEXT
 from fastglm.sources.csv_file import Header
 from fastglm.sources.csv_survey import Stretch, survey
+from fastglm.sources.csv_totals import refuse_totals
 from fastglm.sources.csv_types import Evidence, parsed
 from fastglm.sources.layout import (
     Layout,
@@ -97,6 +98,8 @@ def open_csv(
     evidence = [*computed.values(), *copied.values()]
     stretches = list(survey(files, headers, evidence, request.threads))
     types = {name: e.decide(name in request.columns) for name, e in computed.items()}
+    for number, header in headers.items():
+        refuse_totals(files[number], header, types)
     copies = {name: e.decide(False) for name, e in copied.items()}
     seen = {name: {kind: request.name} for name, kind in types.items()}
     stored = {name: {kind: request.name} for name, kind in copies.items()}

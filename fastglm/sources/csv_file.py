@@ -150,6 +150,8 @@ def _failure(file: File, error: Exception) -> Error:
         r"(?:Row #(\d+): )?Expected (\d+) columns, got (\d+)", str(error)
     ):
         line = f"line {ragged[1]}" if ragged[1] else "a line"
+        if re.search(r"got 1:\s*$", str(error)):
+            return DataError(f"In {file.name}, {line} holds only spaces. Remove it.")
         return DataError(
             f"In {file.name}, {line} has {ragged[3]} fields, but the first has "
             f"{ragged[2]}. Remove any title or note around the table, and put quotes "

@@ -163,3 +163,5 @@ def test_zoned_times_are_read_in_the_zone_of_the_fit(database, tmp_path, zone, t
     stored = times.cast(pa.timestamp("us", "UTC"))
     found = scored(database, loaded, pa.table({"t": stored, "coded": stored}))
     np.testing.assert_allclose(found, model.predict(coded), atol=1e-8)
+    moved = pa.table({"t": stored, "coded": stored.dictionary_encode()})
+    np.testing.assert_allclose(loaded.predict(moved), model.predict(coded), atol=1e-8)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fastglm
 from fastglm.errors import DataError
 from fastglm.sources import column_names, csv_file, dataset
 
@@ -144,3 +145,20 @@ def test_a_fault_deep_in_a_long_file_is_named_with_its_row(save, read, line, cau
     rows = "1.5,3,a\nNA,4,b\n" * 75_000
     with pytest.raises(DataError, match=cause):
         read(save(f"x,k,g\n{rows}{line}\n{rows}"), ["x", "k", "g"])
+
+
+@pytest.mark.parametrize("label", ["Total", '"Grand total"', "SUM:"])
+def test_a_last_row_of_totals_is_refused(save, label):
+    path = save(f"id,y,x\na,1,2.5\nb,2,1\nc,5,4\n{label},8,7.5\n\n")
+    with pytest.raises(DataError, match="is the sum of the rows above"):
+        fastglm.fit("y ~ x", path)
+
+
+def test_a_level_called_total_is_data(save):
+    path = save("loss,y,x\npartial,1,2.5\ntotal,2,1\npartial,5,4\ntotal,9,3\n")
+    assert fastglm.fit("y ~ x", path).nobs == 4
+
+
+def test_a_line_of_spaces_is_named(save):
+    with pytest.raises(DataError, match="line 3 holds only spaces"):
+        fastglm.fit("y ~ x", save("y,x\n1,2\n  \n3,5\n4,4\n"))
