@@ -18,7 +18,7 @@ FILE_BYTES = 2**30
 
 
 class _File:
-    """A file without a name: no one else can open it, and it goes even if the process is
+    """A file without a name: it is private, and it goes even if the process is
     killed. Otherwise it goes with the last shelf that has an item in it.
     """
 

@@ -52,15 +52,15 @@ def fit_path(
     max_passes: int | None = None,
     **others: object,
 ) -> Path:
-    """Fit the elastic net for many strengths, and cross-validate them, in shared passes.
+    """Fit the elastic net for many strengths and cross-validate, in shared passes.
 
     Parameters
     ----------
     l1_ratio
         The lasso's share of the penalty: 1 is the lasso, and 0 the ridge.
     alphas
-        A list, which keeps its order, or a count. A count runs down from the least alpha
-        that makes every penalised coefficient zero to 1e-4 of it (1e-2 if there are more
+        A list, which keeps its order, or a count. A count runs down from the least
+        alpha that makes every penalised coefficient zero to 1e-4 of it (1e-2 with more
         coefficients than rows), evenly in the logarithm.
     folds
         The number of folds, or None for no cross-validation.
@@ -73,7 +73,8 @@ def fit_path(
     --------
     >>> import pandas as pd
     >>> data = pd.DataFrame({"y": [-2.0, 0.0, 2.0, 4.0], "x": [-1, -1, 1, 1]})
-    >>> fit_path("y ~ x", data, alphas=[3, 0.5], folds=None).coef.loc["x"].round(3).tolist()
+    >>> path = fit_path("y ~ x", data, alphas=[3, 0.5], folds=None)
+    >>> path.coef.loc["x"].round(3).tolist()
     [0.0, 1.5]
     """
     if others:
@@ -122,7 +123,7 @@ def _validate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each fold's held-out deviance per unit of weight at each alpha, and its weight.
 
-    This needs a pass of its own, since an optimum lies one step past the last point summed.
+    This takes a pass, since an optimum lies one step past the last point summed.
     """
     study, predictor = problem.study, problem.objective.predictor
     jobs = [
@@ -172,7 +173,8 @@ def _folds(study: Study, count: int | None) -> list[Training]:
         key = study.request.inputs.fold_by
         what = f"groups of {key.name}" if key and key.parts else "rows"
         raise DataError(
-            f"There are {len(keys.found)} {what}, too few for {count} folds. Use fewer folds."
+            f"There are {len(keys.found)} {what}, too few for {count} folds. "
+            "Use fewer folds."
         )
     folds = deal(keys, count)
     sums = study.full.run(ask(FoldWeights(folds)))

@@ -19,8 +19,9 @@ class Path:
     """What `fit_path` returns: a `Model` for each of the `alphas`, in `models`.
 
     `cv_deviance` is the held-out deviance for each unit of weight, and `cv_error` its
-    standard error between the folds. Both are None without cross-validation. Where theta
-    or a precision is estimated, it is twice the negative log-likelihood, up to a constant.
+    standard error between the folds. Both are None without cross-validation. Where
+    theta or a precision is estimated, the deviance gives way to twice the negative
+    log-likelihood, up to a constant.
     """
 
     def __init__(

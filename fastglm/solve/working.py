@@ -38,7 +38,7 @@ class WorkingSet(Method):
         for members, weights in penalty.groups:
             length = np.linalg.norm(point.gradient[members] / weights)
             urge[members] = np.inf if b[members].any() or length > 1 else 0
-        active, wanting = np.count_nonzero(urge == np.inf), np.count_nonzero(urge > 1)
+        active, wanting = int(np.sum(urge == np.inf)), int(np.sum(urge > 1))
         if active >= MOST_ACTIVE:
             raise ConvergenceError(
                 f"More than {MOST_ACTIVE:,} coefficients are not zero under this penalty. "
@@ -46,9 +46,7 @@ class WorkingSet(Method):
             )
         room = min(active + max(active, _NEWCOMERS), MOST_ACTIVE)
         # Columns just inside their bound are the likeliest to cross it in this step.
-        count = min(
-            max(wanting, min(np.count_nonzero(urge > 0.9), wanting + 200)), room
-        )
+        count = min(max(wanting, min(int(np.sum(urge > 0.9)), wanting + 200)), room)
         return np.sort(np.argsort(-urge)[:count]), count >= wanting
 
     def step(self, point: Point) -> Job[Step]:
