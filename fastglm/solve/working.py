@@ -19,7 +19,7 @@ _NEWCOMERS = 1_000
 
 @dataclass(kw_only=True)
 class WorkingSet(Method):
-    """Forms the Hessian of a working set alone, and checks the other columns' gradients."""
+    """Forms a working set's Hessian alone, and checks the other columns' gradients."""
 
     design: Design
 
@@ -41,7 +41,7 @@ class WorkingSet(Method):
         active, wanting = int(np.sum(urge == np.inf)), int(np.sum(urge > 1))
         if active >= MOST_ACTIVE:
             raise ConvergenceError(
-                f"More than {MOST_ACTIVE:,} coefficients are not zero under this penalty. "
+                f"More than {MOST_ACTIVE:,} coefficients are not zero. "
                 "Raise alpha, or use Ridge, which has no such limit."
             )
         room = min(active + max(active, _NEWCOMERS), MOST_ACTIVE)
