@@ -42,7 +42,7 @@ class Basis:
         return out
 
     def refined(self, targets: np.ndarray, mixes: np.ndarray) -> "Basis":
-        """The basis in which `targets` become these mixes of today's working columns."""
+        """The basis in which `targets` become these mixes of the working columns."""
         rows = dict(zip(self.targets, self.mixes))
         rows.update(zip(targets, self._centred(mixes)))
         return Basis(self.centre, np.array(list(rows)), np.array(list(rows.values())))

@@ -47,7 +47,7 @@ class Curve:
         return out
 
     def nonzeros(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's consecutive values that are not zero, and the column of the first."""
+        """Each row's consecutive non-zero values, and the column of the first."""
         out = np.empty((self.table.shape[1], len(x)))
         return out, self.first[self._evaluate(x, 0 * self.first, out)]
 
@@ -69,7 +69,7 @@ def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
     given = np.array(variable.breaks or [])
     if ((given <= low) | (given >= high)).any():
         raise FormulaError(
-            f"The knots of {variable.name} must lie inside the range of the rows fitted, "
+            f"The knots of {variable.name} must lie inside the range fitted, "
             f"which is {low:g} to {high:g}."
         )
     edges = np.unique(np.r_[quantiles, given])
@@ -102,7 +102,7 @@ def natural_spline(quantiles: np.ndarray) -> Curve:
 
 
 def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
-    """`poly`, `scale` or `center`, from rough polynomials and their sums of products."""
+    """`poly`, `scale` or `center`, from rough polynomials and their Gram matrix."""
     if variable.transform == "center":
         slope, constant = rough.table[0, 1]
         table = (
@@ -115,7 +115,7 @@ def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
         lower = 0 * gram
     if (lower.diagonal() ** 2 <= 1e-14 * np.maximum(gram.diagonal(), gram[0, 0])).any():
         raise DataError(
-            f"{variable.name} needs more distinct values than its degree. Lower the degree."
+            f"{variable.name} needs more distinct values than its degree. Lower it."
         )
     table = np.linalg.solve(lower, rough.table[0])  # orthonormal, as in R
     if variable.transform == "scale":
@@ -124,7 +124,7 @@ def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
 
 
 def rough_polynomials(x: np.ndarray, weight: np.ndarray, degree: int) -> Curve:
-    """Polynomials of degree 0 and up, orthogonal on a sample, by Stieltjes' recurrence."""
+    """Polynomials from degree 0, orthogonal on a sample, by Stieltjes' recurrence."""
     origin = float(np.average(x, weights=weight))
     unit = float(np.abs(x - origin).max()) or 1.0
     t, weight = (x - origin) / unit, weight / weight.sum()

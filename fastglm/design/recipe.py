@@ -202,7 +202,7 @@ class Recipe:
 
     @cached_property
     def labelled(self) -> bool:
-        """Whether the response is one column of class labels, and so the last factor."""
+        """Whether the response is one column of labels, and so the last factor."""
         family, response = self.inputs.family, self.inputs.response
         if family is None or not family.counts_trials or len(response) > 1:
             return False

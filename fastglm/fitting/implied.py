@@ -28,7 +28,7 @@ def implied_model(
     dropped: Mapping[str, int],
     warnings: Sequence[str],
 ) -> Model:
-    """The model whose classes have these log-odds, up to a shift. Its terms are numeric."""
+    """The model of numeric terms whose classes have these log-odds, up to a shift."""
     parsed = parse_formula(formula)
     family: Family = Binomial() if len(classes) == 2 else Multinomial(len(classes))
     recipe = Recipe(Inputs(parsed, family), kinds)

@@ -20,7 +20,7 @@ CLEAR = 8
 def solve(
     solver: Solver, study: Study, riders: Riders, guess: Guess | None
 ) -> Estimate:
-    """Estimate theta jointly, unless the Poisson fit shows that it has no finite value."""
+    """Estimate theta jointly, unless the Poisson fit shows that it is infinite."""
     family = study.family
     assert isinstance(family, NegativeBinomial)
     limit = replace(family, theta=math.inf)
@@ -36,7 +36,8 @@ def solve(
     sums = study.full.run(ask(Overdispersion(predictor)))
     if sums["excess"] <= 1e-7 * math.sqrt(sums["noise"]):
         study.warnings.append(
-            "The counts are not overdispersed, so theta is infinite, and this is the Poisson fit."
+            "The counts are not overdispersed, so theta is infinite, and this is the "
+            "Poisson fit."
         )
         return poisson
     theta = np.log([sums["squares"] / sums["excess"]])

@@ -23,7 +23,7 @@ _HABITS = {
     "offset": "offset(column) in the formula",
     "exposure": "offset(log(column)) in the formula",
     "fit_intercept": "'0 +' in the formula, to leave the intercept out",
-    "alpha": "penalty=fastglm.Ridge(alpha), Lasso(alpha) or ElasticNet(alpha, l1_ratio)",
+    "alpha": "penalty=fastglm.Ridge(alpha), Lasso(alpha) or ElasticNet(...)",
     "l1_ratio": "penalty=fastglm.ElasticNet(alpha, l1_ratio)",
     "C": "penalty=fastglm.Ridge(alpha)",
     "cov_type": "cov='HC0' or 'HC1', and cluster='column'",
@@ -62,7 +62,7 @@ class Request:
 
     @property
     def tolerance(self) -> Tolerance:
-        """A drift of twice `tol` moves a standard error by `tol`; so does a dispersion."""
+        """A drift of twice `tol` moves an error by `tol`; so does a dispersion."""
         drift = self.tol * (1 if self.family.estimates_dispersion else 2)
         return Tolerance(self.tol, min(max(drift, 1e-9), 0.02))
 
@@ -99,7 +99,8 @@ def make_request(
         )
     if penalty is not None and not isinstance(penalty, Penalty):
         raise ArgumentError(
-            "penalty is fastglm.Ridge(alpha), Lasso(alpha), ElasticNet(alpha, l1_ratio) or "
+            "penalty is fastglm.Ridge(alpha), Lasso(alpha), "
+            "ElasticNet(alpha, l1_ratio) or "
             f"GroupLasso(alpha), and not {penalty!r}."
         )
     resolved = resolve(family, link)
@@ -112,8 +113,9 @@ def make_request(
         available = tuple(name for name in column_names(data) if name not in taken)
     parsed = parse_formula(formula, available)
     if parsed.absorbed and (penalty or resolved.columns[1] > 2):
+        where = "under a penalty" if penalty else f"in a {resolved.name} model"
         raise FormulaError(
-            f"Effects cannot be absorbed {'under a penalty' if penalty else f'in a {resolved.name} model'}. "
+            f"Effects cannot be absorbed {where}. "
             f"Write them as terms, as in C({parsed.absorbed[0].name})"
             + (", and name them in the penalty's free=." if penalty else ".")
         )

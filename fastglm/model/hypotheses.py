@@ -14,7 +14,7 @@ from fastglm.solve.cholesky import factorise
 
 
 def term_tests(state: State) -> pd.DataFrame:
-    """See `Model.term_tests`. Columns without an estimate are left out of their term."""
+    """See `Model.term_tests`. Columns without an estimate are left out."""
     require_covariance(state, "term_tests")
     assert state.variances is not None
     terms = np.tile(state.design.columns.terms, state.predictor.family.predictors)
@@ -47,8 +47,8 @@ def likelihood_ratio(one: State, other: State) -> pd.Series:
         )
     if gain < -1e-6 * (abs(many.deviance) + many.dispersion):
         raise ArgumentError(
-            "The models are not nested: the one with more parameters must fit at least as "
-            "well. Compare their aic instead."
+            "The models are not nested: the one with more parameters must fit at "
+            "least as well. Compare their aic instead."
         )
     statistic = max(gain, 0) / many.dispersion
     if not family.estimates_dispersion:
@@ -75,9 +75,9 @@ def _check_comparable(small: State, large: State) -> None:
     marks = [(s.history.fingerprint, _class_rows(s)) for s in (small, large)]
     if marks[0] != marks[1] or not math.isclose(*counts):
         raise DataError(
-            f"The models were fitted to different rows, responses or weights ({counts[0]:,.0f} "
-            f"and {counts[1]:,.0f} observations). Fit both to the same source, filtered to the "
-            "rows that are complete for the larger."
+            "The models were fitted to different rows, responses or weights "
+            f"({counts[0]:,.0f} and {counts[1]:,.0f} observations). Fit both to the "
+            "same source, filtered to the rows that are complete for the larger."
         )
     if lacking := outside(small.design, large.design):
         raise ArgumentError(
@@ -87,6 +87,6 @@ def _check_comparable(small: State, large: State) -> None:
 
 
 def _class_rows(state: State) -> list[float]:
-    """The rows of each class of a response of labels, which the fingerprint leaves out."""
+    """The rows of each class of a labelled response, which the fingerprint omits."""
     design = state.design
     return design.factors[-1].rows.round(6).tolist() if design.recipe.labelled else []

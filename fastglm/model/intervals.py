@@ -15,7 +15,7 @@ from fastglm.model.tables import critical_value, require_covariance
 
 
 def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
-    """Rows `r` and signs `s` such that the coefficients' covariance is the sum of `s r r'`."""
+    """Rows `r` and signs `s` such that the covariance is the sum of `s r r'`."""
     covariance = require_covariance(state, "an interval")
     own = covariance.places < state.design.width
     matrix = np.nan_to_num(covariance.matrix[np.ix_(own, own)])

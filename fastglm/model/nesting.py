@@ -65,10 +65,8 @@ def _spanned(design: Design, variable: Variable) -> set[Monomial]:
     degree = {"bs": 3, "poly": variable.size}.get(transform) or 1
     base = own if len(own) <= 2 else _atom(variable.expr)
     found = reduce(_times, [base | {_ONE}] * degree)
-    curve = design.curves[variable.name]
-    for knot in curve.starts[(curve.starts > curve.starts[0])][
-        : -1 if transform == "cr" else None
-    ]:
+    starts = design.curves[variable.name].starts
+    for knot in starts[2:-1] if transform == "cr" else starts[1:]:
         found |= _atom(Call("knot", (variable.expr, Literal(f"{knot:.12g}"))))
     return found
 
@@ -110,9 +108,9 @@ def _refined(factor: Factor, factors: tuple[Factor, ...]) -> bool:
     for other in factors:
         if other.variable.name == factor.variable.name:
             return True
-        if factor.breaks and other.breaks:
-            if other.variable.expr == factor.variable.expr:
-                return set(factor.breaks[1:-1]) <= set(other.breaks)
+        same = other.variable.expr == factor.variable.expr
+        if same and factor.breaks and other.breaks:
+            return set(factor.breaks[1:-1]) <= set(other.breaks)
     if _read([factor]) <= _read(factors):
         return True
     # Only the rows could show that towns lie within regions.

@@ -42,8 +42,8 @@ def _rows(scorer: Scorer, batch: Batch) -> Rows:
     return rows
 
 
-def _with_sample(scorer: Scorer, batch: Batch) -> tuple[Rows, Rows]:
-    """A batch's rows, and some of their keys, which show how many clusters there are."""
+def _with_sample(scorer: Scorer, batch: Batch) -> tuple[Rows, Rows | None]:
+    """A batch's rows, and some of their keys, which show how many clusters it has."""
     rows = _rows(scorer, batch)
     return rows, _some([replace(rows, numbers=rows.numbers[:0], codes=rows.codes[:0])])
 
@@ -123,7 +123,7 @@ def _check_rows(state: State, deviance: float, nobs: float, name: str) -> None:
     same = abs(deviance - statistics.deviance) <= slack
     if not (same and math.isclose(nobs, statistics.nobs)):
         raise DataError(
-            f"with_cov needs the rows that were fitted ({statistics.nobs:,.0f} observations), "
-            f"but {name} gives others ({nobs:,.0f}). Pass the same data; if the cluster column "
-            "has missing values, fit again with cluster=."
+            f"with_cov needs the rows that were fitted ({statistics.nobs:,.0f} "
+            f"observations), but {name} gives others ({nobs:,.0f}). Pass the same "
+            "data; if the cluster column has missing values, fit again with cluster=."
         )

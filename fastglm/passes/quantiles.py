@@ -32,7 +32,7 @@ class Bracket(NamedTuple):
 
 
 class Contents:
-    """A bracket's values with their counts or, once they are too many, its histogram."""
+    """A bracket's values with their counts or, once too many, its histogram."""
 
     def __init__(self, bracket: Bracket, limit: int) -> None:
         self._bracket, self._limit = bracket, limit

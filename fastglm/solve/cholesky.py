@@ -1,4 +1,4 @@
-"""Cholesky's factorisation in the columns' own order, skipping those that add nothing."""
+"""Cholesky's factorisation in the columns' own order, skipping redundant ones."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _PANEL = 64
 class Cholesky(NamedTuple):
     """`matrix = L L'` on the `kept` columns, with `L = scale[:, None] * lower`.
 
-    `pivots` holds the square that each column has left after the earlier ones. A skipped
+    `pivots` holds each column's square that is left after earlier ones. A skipped
     column of `lower` is that of the identity.
     """
 
@@ -46,10 +46,10 @@ class Cholesky(NamedTuple):
         """The inverse on the kept columns, and zero elsewhere."""
         return self.solve(np.eye(len(self.kept)))
 
-    def remainder(self, column: int) -> np.ndarray:
+    def remainder(self, column: int | np.integer) -> np.ndarray:
         """The mix of a column and earlier kept ones that is orthogonal to those."""
         mix = np.zeros(len(self.kept))
-        mix[:column], mix[column] = -_multiples(self.lower, self.kept, column), 1
+        mix[:column], mix[column] = -_multiples(self.lower, self.kept, int(column)), 1
         return mix * self.scale[column] / self.scale
 
 

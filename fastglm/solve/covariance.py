@@ -80,7 +80,7 @@ def plain_bread(objective: Objective, point: Point) -> Bread:
 def absorbed_places(
     design: Design, family: Family, present: np.ndarray, aliased: np.ndarray
 ) -> np.ndarray:
-    """The places of the constant, the slopes not `aliased` and the effects `present`."""
+    """The places of the constant, slopes not `aliased` and effects `present`."""
     slopes = design.columns.places[~np.isin(design.columns.places, aliased)]
     levels = np.concatenate([np.r_[effect.span] for effect in design.absorbed])
     return Objective.places(
@@ -166,7 +166,7 @@ def covariance(
 
 
 def _rank(family: Family, sizes: Sizes) -> float:
-    """The coefficients. Each row gives a degree of freedom for each of its predictors."""
+    """The coefficients. A row gives one degree of freedom for each predictor."""
     return sizes.nobs * family.predictors - sizes.df_resid
 
 
@@ -198,7 +198,7 @@ def _clustered(
 
 
 def _parameters(sweeper: Sweeper, scores: Scores, sizes: Sizes) -> float:
-    """As fixest counts them: an effect that is nested in a cluster key costs nothing."""
+    """As fixest counts them: an effect nested in a cluster key costs nothing."""
     if scores.projection is None:
         return _rank(scores.predictor.family, sizes)
     design, sums = sweeper.design, sweeper.run(ask(Nesting()))
@@ -223,7 +223,8 @@ def _doubts(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
         scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-300
         if np.linalg.eigvalsh(matrix / scale / scale[:, None])[0] < -1e-8:
             notes.append(
-                "The multi-way clustered covariance is not positive semi-definite, so some "
-                "variances may be negative, and their standard errors NaN. Cluster by fewer keys."
+                "The multi-way clustered covariance is not positive semi-definite, so "
+                "some variances may be negative, and their standard errors NaN. "
+                "Cluster by fewer keys."
             )
     return tuple(notes)

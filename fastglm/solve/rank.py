@@ -18,7 +18,7 @@ from fastglm.solve.newton import Step
 
 # A column is aliased if earlier ones leave less than this share of its squared spread.
 DENSE_ALIAS, SPARSE_ALIAS = 0.25e-14, 0.25e-10
-# A dense column is replaced by its remainder where that is below this share of its square.
+# A dense column is replaced by a remainder below this share of its square.
 REFINE = 1e-6
 _ROUNDS = 8
 
@@ -27,7 +27,7 @@ _ROUNDS = 8
 class Structure:
     """The working columns and the free parameters of an unpenalised fit.
 
-    `aliased` and the keys of `separated` are places in a block and among the parameters.
+    `aliased` holds places in a block, and `separated` places among the parameters.
     A separated parameter's value is infinite, or NaN if the limit does not decide it.
     `norms` holds the length of each parameter's working column.
     """
@@ -136,7 +136,7 @@ def _condition(
 
 
 def pure_cells(design: Design, family: Family, counts: Sums) -> np.ndarray:
-    """The direction in which the cells of factors that have one kind of outcome run off."""
+    """The direction in which cells with one kind of outcome run off."""
     cells = np.zeros(design.width, bool)
     cells[0] = design.constant
     for product in design.products:
@@ -169,7 +169,7 @@ def _spread(values: np.ndarray, own: np.ndarray, like: np.ndarray) -> np.ndarray
 
 
 def _plain(basis: Basis, direction: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """A direction in the formula's columns, flat, with what is only rounding as zero."""
+    """A direction in the formula's columns, flat, with mere rounding as zero."""
     for convert in (np.asarray, basis.to_plain):
         direction = convert(direction)
         sizes = np.abs(direction) * np.maximum(
@@ -182,7 +182,7 @@ def _plain(basis: Basis, direction: np.ndarray, scale: np.ndarray) -> np.ndarray
 class Lookout:
     """Watches a fit for steps that gain almost nothing yet keep moving some rows.
 
-    It then looks for a certificate: a direction that leaves some rows exactly where they
+    It then seeks a certificate: a direction that leaves some rows exactly where they
     are and takes all the others toward a perfect fit. A finite optimum has none.
     """
 

@@ -74,7 +74,7 @@ def draw(family, mu, rng):
 
 
 def frame(rows, family="poisson", link=None, seed=0):
-    """Columns `x`, `z`, `g`, a weight `w`, a count `f`, an offset `o` and a response `y`."""
+    """Columns `x`, `z`, `g`, a weight `w`, count `f`, offset `o` and response `y`."""
     rng = np.random.default_rng(seed)
     share = "binomial" in family.replace("negative_binomial", "") or family == "beta"
     link = link or ("logit" if share else "identity" if family == "gaussian" else "log")
@@ -108,7 +108,7 @@ def matrix(data, *columns):
 
 
 def glm(y, x, family="gaussian", link=None, **options):
-    """statsmodels' fit by Fisher scoring, iterated until the coefficients stand still."""
+    """statsmodels' fit by Fisher scoring, until the coefficients stand still."""
     link = link or {"gaussian": "identity", "binomial": "logit"}.get(family, "log")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -118,7 +118,7 @@ def glm(y, x, family="gaussian", link=None, **options):
         scale = 1.0 if family in FIXED else "X2"
         start = None
         if link == "inverse_squared":  # its own start leaves the link's range
-            start = np.eye(x.shape[1])[0] / np.mean(y) ** 2
+            start = 0.2 * np.eye(x.shape[1])[0]
         return model.fit(start, 60, scale=scale, tol=1e-11, tol_criterion="params")
 
 
@@ -253,7 +253,7 @@ def theta_fit(y, x):
 
 
 def with_classes(data, seed=0):
-    """Adds a label `k`, counts `n0` to `n2` and shares `s0` to `s2`, of three classes."""
+    """Adds a label `k`, counts `n0` to `n2` and shares `s0` to `s2`."""
     rng, x = np.random.default_rng(seed), data.x.to_numpy()
     eta = np.c_[0 * x, 0.8 * x, 0.4 * (data.g == "b") - 0.5 * x]
     p = special.softmax(eta, axis=1)

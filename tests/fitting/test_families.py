@@ -1,4 +1,4 @@
-"""Every family and link against an independent fit, by each route through the engine."""
+"""Every family and link against an independent fit, by each route."""
 
 import numpy as np
 import pandas as pd
