@@ -55,7 +55,9 @@ def first_alpha(problem: Problem) -> float:
     )
     share = max(problem.penalty.lasso_share, 1e-3)
     # A hair above the tie, so that rounding leaves the zeros exact.
-    return float(pull.max() * (1 + 1e-8) / (share * study.survey.weight)) or 1.0
+    alpha = float(pull.max() * (1 + 1e-8) / (share * study.survey.weight)) or 1.0
+    problem.starts[alpha] = b
+    return alpha
 
 
 def solve_path(
@@ -108,6 +110,7 @@ def _in_turn(
         method: Method = Direct(objective, study.request.tolerance, regulariser)
         if not problem.narrow:
             method = problem.wide(objective, regulariser)
+        starts = chain(problem.known_start(alpha), starts)
         found.append(_light((yield from newton(method, starts))))
         starts = iter([found[-1].b])
     return found
@@ -166,5 +169,5 @@ def _guided(
         exact_end=False,
         exact_next=False,
     )
-    starts = chain([guide.b], cold_starts(study, objective))
+    starts = chain(problem.known_start(alpha), [guide.b], cold_starts(study, objective))
     return _light((yield from newton(method, starts)))

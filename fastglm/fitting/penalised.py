@@ -31,6 +31,7 @@ class Problem:
     def __init__(self, study: Study, family: Family, penalty: Penalty) -> None:
         self.study, self.penalty = study, penalty
         self.objective = objective_of(study, family)
+        self.starts: dict[float, np.ndarray] = {}
         self.narrow = len(self.objective.free) <= MOST_NARROW
         design, k = study.design, family.predictors
         if study.pilot and not self.narrow:  # dozens of sweeps follow
@@ -62,6 +63,10 @@ class Problem:
             self.objective.family.predictors,
         )
         return penalty.regulariser(self._strength * weight, self._units, self._terms, k)
+
+    def known_start(self, alpha: float) -> list[np.ndarray]:
+        """The optimum at this alpha, if it is already known."""
+        return [self.starts[alpha]] if alpha in self.starts else []
 
     def lasso_bounds(self) -> np.ndarray:
         """Each parameter's multiplier of alpha in a lasso."""

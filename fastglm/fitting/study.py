@@ -190,16 +190,18 @@ def _sized(request: Request, design: Design) -> Family:
     classes = len(response)
     if design.recipe.labelled:
         classes, names = design.factors[-1].size, design.factors[-1].names
-        if not 2 <= classes <= family.columns[1]:
+        advice = None
+        if classes < 2:
+            advice = f"The {family.name} family needs two"
+        elif classes > family.columns[1]:
+            advice = "For more than two, use family='multinomial'"
+        elif classes > max(20, design.factors[-1].rows.sum() / 2):
+            advice = "That is about one for each row, as a measurement or an ID has"
+        if advice:
+            shown = ", ".join(map(repr, names[:5])) + ", ..." * (classes > 5)
             raise DataError(
                 f"The response {response[0].name} has {classes} "
-                f"({', '.join(map(repr, names[:5]))}{', ...' * (classes > 5)}) as its number of classes, but the "
-                f"{family.name} family needs two"
-                + (
-                    ". For more, use family='multinomial'."
-                    if classes > 2
-                    else " or more."
-                )
+                f"{'class' if classes == 1 else 'classes'} ({shown}). {advice}."
             )
     return family.sized(classes, request.penalty is not None)
 

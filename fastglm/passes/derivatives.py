@@ -156,8 +156,7 @@ class Derivatives:
         family, weight = self.predictor.family, view.weight
         block, terms = row_terms(self.predictor, view)
         if self.fold:
-            weight, held_out = self.fold.weights(view)
-            sums.add("held out", total(terms.loss, held_out))
+            weight = self.fold.weights(view)[0]
         sums.add("loss", total(terms.loss, weight))
         slopes = weighted(terms.slope, weight)
         add_slopes(sums, "gradient", block, slopes, family.predictors)

@@ -61,8 +61,6 @@ class WorkingSet(Method):
         places = predictors * subset.width + columns
         places[own] += subset.places[codes] - columns[own]
         found = yield from objective.corner(point.b, subset, places)
-        assert found.observed is not None
-        assert found.expected is not None
         inner = replace(found, b=point.b[chosen], gradient=point.gradient[chosen])
         precision = (1e-2 * self.tolerance.error) ** 2 * objective.dispersion(point)
         penalty = self.penalty.within(chosen, len(point.b))

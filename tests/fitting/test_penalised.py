@@ -258,3 +258,11 @@ def test_a_wide_model_without_a_penalty_is_told_what_to_do():
 def test_a_penalised_fit_has_no_standard_errors():
     with pytest.raises(fastglm.FormulaError, match="no standard errors"):
         fit(SMALL, "poisson", Ridge(1), cov="HC1")
+
+
+def test_a_measurement_is_not_taken_for_a_multinomial_response():
+    rows = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(60, 2)), columns=["y", "x"]
+    )
+    with pytest.raises(fastglm.DataError, match="60 classes"):
+        fastglm.fit("y ~ x", rows, family="multinomial", penalty=fastglm.Ridge(1))
