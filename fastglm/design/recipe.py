@@ -62,7 +62,8 @@ def named_keys(
     argument: str, texts: str | Sequence[str] | None, data: Any
 ) -> tuple[Key, ...]:
     """The distinct keys of an argument that is one column, or a list of them."""
-    listed = texts if isinstance(texts, list | tuple) else [texts] * (texts is not None)
+    several = isinstance(texts, list | tuple)
+    listed: Any = texts if several else [texts] * (texts is not None)
     if len(listed) > MOST_KEYS:
         raise ArgumentError(f"{argument} takes at most {MOST_KEYS} columns.")
     keys = (
