@@ -1,10 +1,14 @@
 """Graphs on a `dask.distributed` cluster."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import cycle
 from typing import Any
+
+import dask
 
 import fastglm
 from fastglm.errors import ArgumentError, Error, TransientError
@@ -79,7 +83,7 @@ class Cluster:
         self._futures: dict[Any, Any] = {}
         with transient():
             client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
-            workers = client.scheduler_info(n_workers=-1)["workers"].values()
+            workers = client.scheduler_info(n_workers=-1)["workers"]
             # A lambda travels by value, so it also runs where fastglm is not installed.
             versions = client.run(
                 lambda: __import__("fastglm").__version__, on_error="return"
@@ -88,9 +92,24 @@ class Cluster:
             if not isinstance(version, OSError):  # a worker that has just gone
                 check_version(fastglm.__version__, version, f"The worker at {worker}")
         self.processes = max(len(workers), 1)
-        self.threads = max((worker["nthreads"] for worker in workers), default=1)
-        limit = min((worker["memory_limit"] or 0 for worker in workers), default=0)
+        self.threads = max((w["nthreads"] for w in workers.values()), default=1)
+        limit = min((w["memory_limit"] or 0 for w in workers.values()), default=0)
         self.memory = int(WORKER_SHARE * limit)
+        self._seats = [
+            address
+            for thread in range(self.threads)
+            for address, worker in workers.items()
+            if thread < worker["nthreads"]
+        ]
+
+    def dealt(self, keys: list[Any]) -> AbstractContextManager[None]:
+        """Within this, the tasks of these keys go to the workers in turn, if they can.
+
+        What a task keeps stays on its worker, so an uneven deal would slow every later
+        pass, and overrun that worker's budget.
+        """
+        seats = defaultdict(list, {k: [s] for k, s in zip(keys, cycle(self._seats))})
+        return dask.annotate(workers=seats.__getitem__, allow_other_workers=True)
 
     def run(
         self,

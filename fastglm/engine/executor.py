@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import compress
 from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -17,6 +18,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 import fastglm
 from fastglm.engine import progress
 from fastglm.engine.cluster import Cluster, active_client, check_version, connect
+from fastglm.engine.process import reused_memory
 from fastglm.errors import ArgumentError
 
 __all__ = ["Engine", "Part", "connect", "parse_memory"]
@@ -77,7 +79,8 @@ def _call(
     function: Callable[[Any], Any], version: str, value: Any, *needed: Any
 ) -> Any:
     check_version(version, fastglm.__version__)  # a worker may have joined since
-    with np.errstate(all="ignore"):  # NaN and infinity are checked where they matter
+    # NaN and infinity are checked where they matter.
+    with np.errstate(all="ignore"), reused_memory():
         return function(value.given(*needed) if needed else value)
 
 
@@ -184,6 +187,13 @@ class Engine:
             if label and shown:
                 done = stack.enter_context(progress.bar(label, [p.rows for p in parts]))
                 watched = {ref.key: partial(done, at) for at, ref in enumerate(sums)}
+            if self.cluster and holding:
+                fresh = (
+                    not isinstance(p.value, TaskRef) and p.needs is None for p in parts
+                )
+                stack.enter_context(
+                    self.cluster.dealt([x.key for x in compress(leaves, fresh)])
+                )
             run = self.cluster.run if self.cluster else self._run_locally
             return run(graph.tasks, level[0].key, [ref.key for ref in held], watched)
 

@@ -70,10 +70,8 @@ def wrap(data: NDArray[Any], known: Mask | None = None) -> pa.Array:
     bitmap = None
     if known is not None and not known.all():
         bitmap = _packed(np.broadcast_to(known, data.shape))
-    if data.dtype == np.bool_:
-        body = _packed(data)
-    else:
-        body = pa.py_buffer(np.ascontiguousarray(data))
+    flags = data.dtype == np.bool_
+    body = _packed(data) if flags else pa.py_buffer(np.ascontiguousarray(data))
     kind = pa.from_numpy_dtype(data.dtype)
     return pa.Array.from_buffers(kind, len(data), [bitmap, body])
 

@@ -44,8 +44,8 @@ def first_alpha(problem: Problem) -> float:
     unpenalised = replace(objective, free=objective.free[bound == 0])
     b = np.zeros(len(bound))
     if len(unpenalised.free):
-        tolerance = Tolerance(1e-6, 1e-6)
-        method: Method = problem.wide(unpenalised, Regulariser())
+        tolerance = Tolerance(1e-8, 1e-7)
+        method = replace(problem.wide(unpenalised, Regulariser()), tolerance=tolerance)
         starts = cold_starts(study, unpenalised)
         if problem.narrow:
             method, starts = direct(study, unpenalised, tolerance)
@@ -55,7 +55,7 @@ def first_alpha(problem: Problem) -> float:
     )
     share = max(problem.penalty.lasso_share, 1e-3)
     # A hair above the tie, so that rounding leaves the zeros exact.
-    alpha = float(pull.max() * (1 + 1e-8) / (share * study.survey.weight)) or 1.0
+    alpha = float(pull.max() * (1 + 1e-7) / (share * study.survey.weight)) or 1.0
     problem.starts[alpha] = b
     return alpha
 

@@ -16,9 +16,9 @@ from fastglm.design.reading import binned, read
 from fastglm.design.recipe import CURVES, Recipe
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan, Split
+from fastglm.engine.process import one_blas_thread
 from fastglm.errors import DataError, FormulaError
 from fastglm.families import Family
-from fastglm.fitting.blas import single_threaded
 from fastglm.fitting.request import Request
 from fastglm.kernels.block import add_transposed
 from fastglm.passes import quantiles
@@ -115,7 +115,7 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
         or sparse
         or request.penalty
     ):
-        engine.cleanup.enter_context(single_threaded())
+        engine.cleanup.enter_context(one_blas_thread())
     sample = design.settle(own.items[0])
     if not whole and design.factors:
         scan.transform(design.settle)

@@ -132,7 +132,8 @@ class Summary:
         lines = [
             f"Dispersion:        {_number(model.dispersion)} ({how})",
             f"Null deviance:     {_number(model.null_deviance)}",
-            f"Residual deviance: {_number(model.deviance)} on {_count(model.df_resid)} degrees of freedom",
+            f"Residual deviance: {_number(model.deviance)} "
+            f"on {_count(model.df_resid)} degrees of freedom",
         ]
         if not math.isnan(model.loglik):
             values = (_number(value) for value in (model.loglik, model.aic, model.bic))

@@ -172,7 +172,9 @@ class Balance:
         self._solver = None
         if null.shape[0]:
             inner = (null * self._ridge) @ null.T
-            jitter = sparse.diags_array(1e-10 * inner.diagonal() + 1e-300)
+            jitter = sparse.diags_array(
+                1e-10 * inner.diagonal() + (inner.diagonal() == 0)
+            )
             self._solver = splu((inner + jitter).tocsc())
 
     def __call__(self, vectors: np.ndarray, dual: bool = False) -> np.ndarray:
