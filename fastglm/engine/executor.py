@@ -24,6 +24,7 @@ from fastglm.errors import ArgumentError
 __all__ = ["Engine", "Part", "connect", "parse_memory"]
 
 FREE_SHARE = 0.6
+FEW_VALUES, SMALL_BUDGET = 500_000, 2**28
 FAN_IN = 8
 _CGROUP_FILES = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
@@ -87,7 +88,7 @@ def _call(
 class Engine:
     """Maps a function over parts and combines the results in a tree of fixed shape.
 
-    `threads` counts those of all `processes`; `budget` is the memory of each process.
+    `threads` counts those of all `processes`.
     """
 
     def __init__(
@@ -107,13 +108,14 @@ class Engine:
         )
         self.cleanup = ExitStack()
 
-    @property
-    def budget(self) -> int:
-        """The bytes that one process may use for data."""
-        if self._memory is None:
-            limit = self.cluster.memory if self.cluster else 0
-            self._memory = limit or int(FREE_SHARE * free_memory())
-        return self._memory
+    def budget(self, values: float) -> int:
+        """The bytes that one process may use for data of this many values."""
+        if self._memory:
+            return self._memory
+        if values < FEW_VALUES:  # they fit anywhere, and asking takes time
+            return SMALL_BUDGET
+        limit = self.cluster.memory if self.cluster else 0
+        return limit or int(FREE_SHARE * free_memory())
 
     def __enter__(self) -> Self:
         self.cleanup.enter_context(np.errstate(all="ignore"))

@@ -175,7 +175,8 @@ class Scan(_Passes):
     def __init__(self, engine: Engine, source: Source) -> None:
         self.engine, self.source, self.reads = engine, source, 0
         threads = engine.threads // engine.processes
-        shares = divide(engine.budget, threads, source)
+        values = (source.rows or math.inf) * max(len(source.kinds), 1)
+        shares = divide(engine.budget(values), threads, source)
         self.sample_bytes, self._room = shares.sample, engine.processes * shares.cache
         self._route = _Route(shares.batches, shares.readers < threads)
         self._threads = engine.threads

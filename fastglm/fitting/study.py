@@ -32,8 +32,8 @@ from fastglm.sources import Batch, open_source
 MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
 # Nanoseconds of work on the pilot below which one thread is quicker than two.
 _WORTH_THREADS = 4e6
-# Coefficients from which factorising their Hessian needs every core.
-_WORTH_BLAS_THREADS = 2_000
+# Coefficients from which BLAS starts threads, and from which their Hessian needs them.
+_SEVERAL_BLAS_THREADS, _WORTH_BLAS_THREADS = 32, 2_000
 
 
 @dataclass
@@ -110,10 +110,9 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
     _check_size(
         (design.width - len(design.products) - sparse) * family.predictors, most
     )
-    if (
-        design.width * family.predictors < _WORTH_BLAS_THREADS
-        or sparse
-        or request.penalty
+    size = design.width * family.predictors
+    if (size >= _SEVERAL_BLAS_THREADS or not whole) and (
+        size < _WORTH_BLAS_THREADS or sparse or request.penalty
     ):
         engine.cleanup.enter_context(one_blas_thread())
     sample = design.settle(own.items[0])

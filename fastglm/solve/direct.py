@@ -64,6 +64,7 @@ class Direct(Method):
         self._exact = np.zeros((0, 0))
         # The last point with its step's squared length, and the steps' lengths and drift.
         self._last: tuple[Point, float] | None = None
+        self._delta: np.ndarray | None = None
         self._length, self._longest, self._drift = math.inf, 0.0, 0.0
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
@@ -152,6 +153,8 @@ class Direct(Method):
             if self.pilot and drift > SURROGATE.drift and not step.doubt:
                 target = self._refined(self.pilot, point, step)
                 self.contraction /= 4
+            elif not self.pilot and not step.doubt and self.penalty.smooth:
+                target = target + self._lead(step)
         elif self.pilot and drift > 0.5 and self.contraction < CONTRACTION:
             fresh = self.pilot.run(self.objective.at(target, True))
             if fresh.valid:  # a long step has outdated the pilot's Hessian
@@ -162,6 +165,17 @@ class Direct(Method):
         slow = not self.contraction < CONTRACTION
         self.exact_next = not self.lazy or slow or (ending and self.exact_end)
         return target
+
+    def _lead(self, step: Step) -> np.ndarray:
+        """A forecast of the next step, which is quadratic in this one as this one is in
+        the last. So a step that is `r` times the last is followed by `r ** 2` times itself.
+        """
+        before, self._delta = self._delta, step.delta
+        if before is None:
+            return 0 * step.delta
+        pulled = self._exact @ before
+        ratio = (pulled @ step.delta) / (pulled @ before + 1e-300)
+        return step.delta * ratio**2 * (abs(ratio) < 0.3)
 
     def _refined(self, pilot: Sweeper, point: Point, step: Step) -> np.ndarray:
         """The surrogate's optimum, unless it misbehaves."""
