@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastglm.fitting.path import fit_path
     from fastglm.model import Model
     from fastglm.model.path import Path
-    from fastglm.model.saving import load
+    from fastglm.model.storage.saving import load
     from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
     from fastglm.sources import Dataset, dataset
 
@@ -53,7 +53,7 @@ _HOMES = {
     "fitting.path": ("fit_path",),
     "model": ("Model",),
     "model.path": ("Path",),
-    "model.saving": ("load",),
+    "model.storage.saving": ("load",),
     "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
     "sources": ("Dataset", "dataset"),
 }

@@ -214,7 +214,7 @@ def sql(model: str, dialect: str, unseen: str, as_json: bool) -> None:
     Example:
       fastglm sql model.json --dialect postgres
     """
-    from fastglm.model.sql import select_list
+    from fastglm.model.output.sql import select_list
 
     written = fastglm.load(model).to_sql(dialect, unseen)
     if as_json:

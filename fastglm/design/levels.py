@@ -180,10 +180,8 @@ def learn_factor(
     # Ties go to the first level, also when the order of summing has blurred them.
     most = int(np.argmax(sums[1] >= sums[1].max() * (1 - 1e-12)))
     factor = Factor(variable, labels, pooled, most * largest, sums[0], sums[1], breaks)
-    if (
-        (pooled
-        and OTHER in factor.names[:-1])
-        or (labels.null_count and factor.names.count(MISSING) > 1)
+    if (pooled and OTHER in factor.names[:-1]) or (
+        labels.null_count and factor.names.count(MISSING) > 1
     ):
         raise DataError(
             f"{variable.name} already has a level named {OTHER} or {MISSING}, which its "

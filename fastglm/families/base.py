@@ -167,6 +167,9 @@ class Family:
         """The log-likelihood, or NaN where there is none."""
         return math.nan
 
+    # Where that is NaN because counts are not whole, some rows' share at rounded counts.
+    rounded_loglik: ClassVar[Callable[..., float] | None] = None
+
     # Limits, where a mean reaches the edge of its range at an infinite predictor
 
     @property

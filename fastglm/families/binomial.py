@@ -36,26 +36,29 @@ def x_log_x(x: np.ndarray) -> np.ndarray:
     return x * log(x + 1e-307)
 
 
+def _trials(weights: Weights) -> tuple[np.ndarray | float, np.ndarray | float]:
+    """Each row's trials and its repeats. Without `cbind`, prior weights are trials, as in R."""
+    if isinstance(weights.trials, np.ndarray):
+        return weights.trials, weights.frequency * weights.prior
+    return weights.prior, weights.frequency
+
+
+def _saturated(counts: np.ndarray) -> np.ndarray:
+    """Poisson counts, given their total, are multinomial."""
+    return saturated_poisson(counts).sum(axis=0) - saturated_poisson(counts.sum(axis=0))
+
+
 def saturated_multinomial(shares: np.ndarray, weights: Weights) -> np.ndarray:
     """The log-likelihood of counts at their own shares, summed over rows.
 
-    Without trials of their own, the prior weights count them, as in R. Counts that are
-    not whole have no likelihood, unless each row is of one class.
+    Counts that are not whole have none, unless each row is of one class.
     """
-    given = isinstance(weights.trials, np.ndarray)
     if np.count_nonzero(shares) == shares.shape[1]:
         return np.zeros(1)
-    trials = np.broadcast_to(
-        weights.trials if given else weights.prior, shares[0].shape
-    )
-    counts = shares * trials
-    if not whole(counts):
+    trials, repeats = _trials(weights)
+    if not whole(counts := shares * trials):
         return np.array([math.nan])
-    # Poisson counts, given their total, are multinomial.
-    each = saturated_poisson(np.rint(counts)).sum(axis=0)
-    each -= saturated_poisson(np.rint(trials))
-    repeats = weights.frequency * (weights.prior if given else 1.0)
-    return np.array([(each * repeats).sum()])
+    return np.array([(_saturated(np.rint(counts)) * repeats).sum()])
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,20 @@ class Binomial(QuasiBinomial):
     estimates_dispersion: ClassVar[bool] = False
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
-        """The saturated log-likelihood."""
+        """The saturated log-likelihood, or NaN unless all counts are whole."""
+        if not whole(np.asarray(_trials(weights)[0])):
+            return np.array([math.nan])
         return saturated_multinomial(np.vstack([y, 1 - y]), weights)
+
+    def rounded_loglik(self, y: np.ndarray, eta: np.ndarray, weights: Weights) -> float:
+        """With each row's successes and trials rounded, as R has it."""
+        trials, repeats = _trials(weights)
+        successes = np.rint(trials * y[0])
+        counts = np.array([successes, np.rint(trials) - successes])
+        log_p, log_q, *_ = self.function.tails(eta[0])
+        own = x_log_x(counts).sum(axis=0) - x_log_x(counts.sum(axis=0))
+        each = _saturated(counts) - own + counts[0] * log_p + counts[1] * log_q
+        return float((each * repeats).sum())
 
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
         """The saturated one, less half the deviance."""

@@ -15,7 +15,7 @@ from fastglm.fitting.checkpoint import Checkpoint
 from fastglm.fitting.starting import Guess, cold_starts, warm_starts
 from fastglm.fitting.study import Study
 from fastglm.model.state import Statistics
-from fastglm.passes.derivatives import Totals
+from fastglm.passes.derivatives import Rounded, Totals
 from fastglm.passes.objective import Objective
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Job, Sums, ask, together
@@ -131,8 +131,13 @@ class Riders:
             nobs * (family.predictors if family.columns[1] > 2 else 1) - estimate.rank
         )
         pearson = max(pearson, 0) / residual if residual > 0 else math.nan
-        with np.errstate(all="ignore"):
-            loglik = family.loglik(deviance, totals["constants"], nobs)
+        loglik = family.loglik(deviance, totals["constants"], nobs)
+        if (
+            math.isnan(loglik)
+            and family.rounded_loglik
+            and not self._study.request.penalty
+        ):
+            loglik = self._study.full.run(ask(Rounded(predictor)))["loglik"]
         return Statistics(
             nobs,
             residual,

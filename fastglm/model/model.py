@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from fastglm.model.evaluation import Evaluation
+    from fastglm.model.checking.evaluation import Evaluation
     from fastglm.model.summary import Summary
 
 # Attributes of other libraries' results, and ours.
@@ -223,7 +223,7 @@ class Model:
 
     def term_tests(self) -> "pd.DataFrame":
         """The Wald chi-square test that all of a term's coefficients are zero."""
-        from fastglm.model import hypotheses
+        from fastglm.model.inference import hypotheses
 
         return hypotheses.term_tests(self.state)
 
@@ -232,7 +232,7 @@ class Model:
 
         Where the dispersion is estimated, it is an F test.
         """
-        from fastglm.model import hypotheses
+        from fastglm.model.inference import hypotheses
 
         return hypotheses.likelihood_ratio(self.state, other.state)
 
@@ -245,7 +245,7 @@ class Model:
         memory: int | str | None = None,
     ) -> "Model":
         """The same estimates with another covariance, from the data that was fitted."""
-        from fastglm.model import recovariance
+        from fastglm.model.inference import recovariance
 
         return Model(recovariance.with_cov(self.state, data, cov, cluster, memory))
 
@@ -253,7 +253,7 @@ class Model:
         self, data: Any, level: float = 0.95, unseen: str = "error"
     ) -> "pd.DataFrame":
         """Average effects on the response: a slope for a number, a contrast for a level."""
-        from fastglm.model import margins
+        from fastglm.model.inference import margins
 
         return margins.marginal_effects(self.state, data, level, unseen)
 
@@ -283,7 +283,7 @@ class Model:
         self, data: Any, level: float = 0.95, unseen: str = "error", offset: bool = True
     ) -> "pd.DataFrame":
         """The `mean` of each row, with a confidence interval built on the link scale."""
-        from fastglm.model import intervals
+        from fastglm.model.inference import intervals
 
         return intervals.predict_interval(self.state, data, level, unseen, offset)
 
@@ -306,7 +306,7 @@ class Model:
 
         `_SUCCESS` is written last. Returns the counts of `rows`, `missing` and `unseen`.
         """
-        from fastglm.model import writing
+        from fastglm.model.output import writing
 
         return writing.predict_to(
             self.state,
@@ -333,7 +333,7 @@ class Model:
         progress: bool | None = None,
     ) -> "Evaluation":
         """Out of core: `metrics`, `lift`, `calibration`, and actual against expected `by`."""
-        from fastglm.model import evaluation
+        from fastglm.model.checking import evaluation
 
         return evaluation.evaluate(self.state, data, by, unseen, memory, progress)
 
@@ -348,7 +348,7 @@ class Model:
         progress: bool | None = None,
     ) -> None:
         """Write one self-contained HTML file: the summary, effects, lift and calibration."""
-        from fastglm.model import evaluation, report
+        from fastglm.model.checking import evaluation, report
 
         results = evaluation.evaluate(
             self.state, data, by, unseen, memory, progress, True
@@ -363,7 +363,7 @@ class Model:
         `data` gives each number its range and exposure. Without it, only factors and
         splines are drawn.
         """
-        from fastglm.model import evaluation, plots
+        from fastglm.model.checking import evaluation, plots
 
         if data is None:
             return plots.effects(self.state, {})
@@ -374,12 +374,12 @@ class Model:
         self, dialect: str = "duckdb", unseen: str = "error"
     ) -> str | dict[Any, str]:
         """An SQL expression for the prediction, or one for each class."""
-        from fastglm.model import sql
+        from fastglm.model.output import sql
 
         return sql.to_sql(self.state, dialect, unseen)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, whole or not at all. `fastglm.load` reads it."""
-        from fastglm.model import saving
+        from fastglm.model.storage import saving
 
         saving.save(self.state, path)

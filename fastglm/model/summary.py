@@ -128,12 +128,12 @@ class Summary:
         model = self._model
         if math.isnan(model.deviance):
             return []
+        df = _count(model.df_resid)
         how = "estimated" if model.family.estimates_dispersion else "fixed"
         lines = [
             f"Dispersion:        {_number(model.dispersion)} ({how})",
             f"Null deviance:     {_number(model.null_deviance)}",
-            f"Residual deviance: {_number(model.deviance)} "
-            f"on {_count(model.df_resid)} degrees of freedom",
+            f"Residual deviance: {_number(model.deviance)} on {df} degrees of freedom",
         ]
         if not math.isnan(model.loglik):
             values = (_number(value) for value in (model.loglik, model.aic, model.bic))

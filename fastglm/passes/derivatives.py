@@ -238,6 +238,21 @@ class Totals:
 
 
 @dataclass(frozen=True, eq=False)
+class Rounded:
+    """The log-likelihood at rounded counts, which the deviance does not give."""
+
+    predictor: Predictor
+
+    def add(self, sums: Sums, view: View) -> None:
+        """Add one view's share."""
+        eta = self.predictor.eta(view.block(self.predictor.basis), view.offset)
+        assert self.predictor.family.rounded_loglik is not None
+        sums.add(
+            "loglik", self.predictor.family.rounded_loglik(view.y, eta, view.weights)
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class Overdispersion:
     """At a Poisson fit: the score for `1 / theta`, twice its information, and its noise."""
 

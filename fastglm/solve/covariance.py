@@ -73,7 +73,6 @@ class Sizes(NamedTuple):
 
 def plain_bread(objective: Objective, point: Point) -> Bread:
     """From a point that has its Hessians."""
-    assert point.expected is not None
     return Bread(objective.free, factorise(point.expected).inverse())
 
 

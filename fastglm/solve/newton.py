@@ -116,8 +116,8 @@ def newton(
     else:
         raise ConvergenceError(
             "No starting values give every row a valid mean under the "
-            f"{method.objective.family.link} link. Use the log link, add an intercept, or "
-            "check the offset."
+            f"{method.objective.family.link} link. Add an intercept, check the offset, "
+            "or try another link."
         )
     before = math.inf
     for _ in range(steps):

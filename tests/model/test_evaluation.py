@@ -11,7 +11,7 @@ from scipy.special import expit
 from sklearn import metrics
 
 import fastglm
-from fastglm.model.bins import Binner, float_keys, key_floats, merge_bins
+from fastglm.model.checking.bins import Binner, float_keys, key_floats, merge_bins
 
 
 def policies(n=3000):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastglm
-from fastglm.model.saving import checksum
+from fastglm.model.storage.saving import checksum
 from tests.model.every_kind import KINDS, fitted, rows
 
 # Files of format 1, and what their models gave when fitted. Never write them again.

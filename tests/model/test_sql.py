@@ -6,8 +6,8 @@ from scipy import stats
 
 import fastglm
 from fastglm.expressions.sql import DIALECTS
-from fastglm.model import sql_links
-from fastglm.model.sql_dialect import Dialect
+from fastglm.model.output import sql_links
+from fastglm.model.output.sql_dialect import Dialect
 from tests.databases import RUNNING, connected
 from tests.model.every_kind import KINDS, LEVELS, changed, fitted, rows
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastglm
-from fastglm.model import writing
-from fastglm.model.destination import Destination
+from fastglm.model.output import writing
+from fastglm.model.output.destination import Destination
 from tests.model.every_kind import KINDS, changed, fitted, rows
 from tests.sources.conftest import s3, s3_server  # noqa: F401
 

@@ -27,9 +27,9 @@ from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.kernels.block import Block, add_transposed, product
-from fastglm.model.changes import Contrast, Section, Slope, changes
+from fastglm.model.inference.changes import Contrast, Section, Slope, changes
+from fastglm.model.inference.slopes import ONE
 from fastglm.model.scoring import Scorer, open_scorer, warn_unseen
-from fastglm.model.slopes import ONE
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value, wald_table
 from fastglm.passes.sweep import Sums, combine, view_rows

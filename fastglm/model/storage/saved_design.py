@@ -19,8 +19,8 @@ from fastglm.errors import ArgumentError
 from fastglm.expressions import Column, Expr, Kind, parse, unparse
 from fastglm.families import Family
 from fastglm.families.names import FAMILIES, PARAMETERS
-from fastglm.model import fields
-from fastglm.model.fields import expect, listed, read_array, typed, write_array
+from fastglm.model.storage import fields
+from fastglm.model.storage.fields import expect, listed, read_array, typed, write_array
 
 Field = dict[str, Any]
 _TRANSFORMS = (None, "C", "i", *BINNED, *CURVES)

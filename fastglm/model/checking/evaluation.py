@@ -14,11 +14,11 @@ from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, DataError, FitWarning
 from fastglm.expressions import Expr
 from fastglm.families import Family
-from fastglm.model import plots
-from fastglm.model.bins import Bins, key_floats
-from fastglm.model.effects import number_axes
-from fastglm.model.groups import Groups, listed
-from fastglm.model.measuring import (
+from fastglm.model.checking import plots
+from fastglm.model.checking.bins import Bins, key_floats
+from fastglm.model.checking.effects import number_axes
+from fastglm.model.checking.groups import Groups, listed
+from fastglm.model.checking.measuring import (
     ROUNDING_BITS,
     Measured,
     from_odds,

@@ -8,7 +8,7 @@ from fastglm.design.levels import JOINT, Factor
 from fastglm.design.recipe import ABSORBED, Recipe
 from fastglm.expressions import Call, Column, Expr, Kind, kind_of, result_kind
 from fastglm.expressions.sql import exp, to_number, to_sqlglot
-from fastglm.model.sql_dialect import Dialect, case
+from fastglm.model.output.sql_dialect import Dialect, case
 
 _ZONED = re.compile(r"(:\d\d(?:\.\d+)?)(?:Z|[+-]\d\d:?\d\d)$")
 _FROM_TEXT: dict[Kind, Any] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastglm.families.base import MOVED
 from fastglm.families.links import FAR
-from fastglm.model.sql_dialect import Dialect, case, total
+from fastglm.model.output.sql_dialect import Dialect, case, total
 
 # The normal tail is a polynomial of this degree in (z - 4) / (z + 4), to 1e-14.
 _TAIL_DEGREE, _TAIL_CENTRE = 23, 4

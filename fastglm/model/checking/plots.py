@@ -9,8 +9,8 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.expressions import Expr
-from fastglm.model.bins import Bins
-from fastglm.model.effects import Effect, main_effects
+from fastglm.model.checking.bins import Bins
+from fastglm.model.checking.effects import Effect, main_effects
 from fastglm.model.state import State
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.errors import ArgumentError, DataError, Error
 from fastglm.files import write_whole
-from fastglm.model import fields, saved_design
-from fastglm.model.fields import expect, listed, read_array, typed, write_array
 from fastglm.model.model import Model
-from fastglm.model.saved_design import Field
 from fastglm.model.state import History, State, Statistics
+from fastglm.model.storage import fields, saved_design
+from fastglm.model.storage.fields import expect, listed, read_array, typed, write_array
+from fastglm.model.storage.saved_design import Field
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import KINDS, Covariance
 from fastglm.solve.penalties import PENALTIES, ElasticNet, Penalty

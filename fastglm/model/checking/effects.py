@@ -10,7 +10,7 @@ import pyarrow as pa
 from fastglm.design.matrix import Design, Product
 from fastglm.expressions import Column, Expr, columns, evaluate, numbers, unparse
 from fastglm.expressions.arrays import wrap
-from fastglm.model.bins import Bins, key_floats
+from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value
 

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from fastglm.errors import ArgumentError, DataError
-from fastglm.model.nesting import outside
+from fastglm.model.inference.nesting import outside
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
 from fastglm.solve.cholesky import factorise

@@ -18,10 +18,10 @@ from fastglm.errors import choose
 from fastglm.expressions.sql import exp
 from fastglm.families import Multinomial
 from fastglm.families.base import MOVED
-from fastglm.model import sql_links
+from fastglm.model.output import sql_links
+from fastglm.model.output.sql_dialect import Dialect, case, total
+from fastglm.model.output.sql_levels import Bands, Levels, number
 from fastglm.model.scoring import UNSEEN
-from fastglm.model.sql_dialect import Dialect, case, total
-from fastglm.model.sql_levels import Bands, Levels, number
 from fastglm.model.state import State
 
 Branches = Iterator[tuple[str, str]]

@@ -13,8 +13,8 @@ from fastglm.expressions.arrays import wrap
 from fastglm.families.binomial import x_log_x
 from fastglm.kernels.block import Block, product
 from fastglm.kernels.elementary import exp
-from fastglm.model.bins import Binner, Bins, float_keys, merge_bins
-from fastglm.model.groups import Grouper, Groups, merge_groups
+from fastglm.model.checking.bins import Binner, Bins, float_keys, merge_bins
+from fastglm.model.checking.groups import Grouper, Groups, merge_groups
 from fastglm.model.scoring import Scorer
 from fastglm.passes.sweep import Sums, combine
 from fastglm.sources import Batch

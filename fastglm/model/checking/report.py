@@ -13,14 +13,14 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.files import write_whole
-from fastglm.model import plots
-from fastglm.model.effects import MOST_EFFECTS
+from fastglm.model.checking import plots
+from fastglm.model.checking.effects import MOST_EFFECTS
 from fastglm.version import VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from fastglm.model.evaluation import Evaluation
+    from fastglm.model.checking.evaluation import Evaluation
     from fastglm.model.model import Model
 
 MOST_ROWS = 2000

@@ -17,7 +17,7 @@ from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, choose
 from fastglm.expressions.arrays import wrap
 from fastglm.model import scoring
-from fastglm.model.destination import Destination
+from fastglm.model.output.destination import Destination
 from fastglm.model.scoring import Scorer
 from fastglm.model.state import State
 from fastglm.sources import Batch, Dataset, dataset

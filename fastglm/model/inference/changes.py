@@ -12,7 +12,7 @@ from fastglm.design.formula import Variable
 from fastglm.design.matrix import Design, Product
 from fastglm.design.recipe import BINNED
 from fastglm.expressions import Column, Expr, columns
-from fastglm.model.slopes import ONE, ZERO, curve_slope, derivative
+from fastglm.model.inference.slopes import ONE, ZERO, curve_slope, derivative
 
 
 @dataclass(frozen=True, eq=False)

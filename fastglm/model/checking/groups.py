@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fastglm.design.levels import MISSING, Tally, encode, merge
 from fastglm.expressions import kind_of, numbers
 from fastglm.expressions.arrays import present, values, wrap
-from fastglm.model.bins import Binner, Bins, float_keys, key_floats, merge_bins
+from fastglm.model.checking.bins import Binner, Bins, float_keys, key_floats, merge_bins
 
 # A column with more distinct values than this is shown in bands of equal exposure.
 MOST_FLOATS, MOST_INTEGERS, BANDS = 100, 4096, 20

@@ -1,0 +1,1 @@
+"""Tests, intervals, other covariances and marginal effects of a fitted model."""

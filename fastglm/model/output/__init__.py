@@ -1,0 +1,1 @@
+"""Predictions elsewhere: written to Parquet, or computed by a database."""
