@@ -69,6 +69,8 @@ def _densities(family, y, mu, w, deviance):
 )
 def test_the_likelihood_is_the_sum_of_log_densities(family):
     data = frame(300, family)
+    if family == "binomial":  # its prior weights count trials
+        data = data.assign(w=data.f)
     model = fit("y ~ x + g", data, family=family, weights="w")
     mu, count = model.predict(data), 4 + (family not in ref.FIXED)
     loglik = _densities(family, data.y, mu, data.w, model.deviance).sum()
@@ -83,7 +85,6 @@ def test_the_likelihood_is_the_sum_of_log_densities(family):
         ("y ~ x", "quasipoisson"),
         ("y ~ x", "tweedie(1.5)"),
         ("y / 3 ~ x", "poisson"),
-        ("w / 2 ~ x", "binomial"),
     ],
 )
 def test_without_a_likelihood_the_criteria_are_nan(formula, family):
