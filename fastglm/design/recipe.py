@@ -172,6 +172,11 @@ class Recipe:
         family, response = self.inputs.family, self.inputs.response
         if family is None:
             return
+        if response[0].ref is not None:
+            raise FormulaError(
+                "A response takes no ref=. Its first class is the reference, so order them "
+                "with C(y, levels=[...])."
+            )
         least, most = family.columns
         if not least <= len(response) <= most:
             wanted = {

@@ -257,8 +257,15 @@ class Scan(_Passes):
 
     def transform(self, step: Callable[[Any], Any]) -> None:
         """Apply `step` to each item, once if it is kept and otherwise as it is read."""
-        before, self._held = self._held, self._stored(self._held, step)
-        self.engine.release(before)
+        # A step may copy, so locally only a few parts stand in both forms at a time.
+        wave = (
+            max(len(self._held), 1) if self.engine.cluster else 2 * self.engine.threads
+        )
+        for at in range(0, len(self._held), wave):
+            before = self._held[at : at + wave]
+            self._held[at : at + wave] = self._stored(before, step)
+            self.engine.release(before)
+            del before
         self._route = replace(self._route, steps=(*self._route.steps, step))
 
     def spill(self) -> None:

@@ -92,8 +92,15 @@ def solve(
             "effect. They say nothing of the slopes."
         )
     predictor = replace(objective.predictor(solution.b), limits=tuple(study.limits))
-    for effect in design.absorbed:  # a level without rows has no estimate
-        predictor.coefficients[0, effect.span][counts[effect.span] == 0] = np.nan
+    (coefficients,) = predictor.coefficients
+    for effect in design.absorbed:
+        # A level without rows has no estimate. The first with rows is the reference.
+        present = counts[effect.span] > 0
+        first = coefficients[effect.span][present][0]
+        coefficients[effect.span] = np.where(
+            present, coefficients[effect.span] - first, np.nan
+        )
+        coefficients[0] += first
     separated = _separated(design, aliased, study.limits)
     rest = tuple(int(at) for at in aliased if at not in separated)
     return Estimate(

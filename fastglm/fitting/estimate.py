@@ -127,9 +127,8 @@ class Riders:
         totals, null = self._found[family]
         nobs, floor = totals["nobs"], 0.0 if family.saturates else -math.inf
         deviance = max(2 * loss, floor)
-        residual = (
-            nobs * (family.predictors if family.columns[1] > 2 else 1) - estimate.rank
-        )
+        responses = family.predictors - getattr(family, "symmetric", False)
+        residual = nobs * responses - estimate.rank
         pearson = max(pearson, 0) / residual if residual > 0 else math.nan
         loglik = family.loglik(deviance, totals["constants"], nobs)
         if (

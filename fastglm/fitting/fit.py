@@ -80,7 +80,7 @@ def fit(
     tol
         The bound on each coefficient's error, in standard errors.
     max_passes
-        The most sweeps over the rows, after which the fit raises `ConvergenceError`.
+        The most sweeps in search of the optimum, before a `ConvergenceError`.
 
     Examples
     --------
@@ -147,8 +147,9 @@ def finish(
     penalty: Penalty | None = None,
 ) -> Model:
     """The model of an optimum, with its measures and its covariance."""
+    study.full.max_passes = None  # it bounds the search, which is over
     statistics = riders.statistics(estimate, study.family.extras)
-    notes, matrix = [*study.warnings, *_notes(study, estimate)], None
+    notes, matrix = [*dict.fromkeys(study.warnings), *_notes(study, estimate)], None
     if estimate.bread:
         sizes = Sizes(
             study.survey.rows,

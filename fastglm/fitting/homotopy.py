@@ -45,10 +45,13 @@ def first_alpha(problem: Problem) -> float:
     b = np.zeros(len(bound))
     if len(unpenalised.free):
         tolerance = Tolerance(1e-8, 1e-7)
-        method = replace(problem.wide(unpenalised, Regulariser()), tolerance=tolerance)
-        starts = cold_starts(study, unpenalised)
+        guard = problem.guard.within(np.flatnonzero(bound == 0), len(bound))
+        method: Method
         if problem.narrow:
-            method, starts = direct(study, unpenalised, tolerance)
+            method, starts = direct(study, unpenalised, tolerance, guard)
+        else:
+            method = replace(problem.wide(unpenalised, guard), tolerance=tolerance)
+            starts = cold_starts(study, unpenalised)
         b[bound == 0] = study.full.run(newton(method, starts)).b
     pull = (
         np.abs(study.full.run(objective.at(b)).gradient[bound > 0]) / bound[bound > 0]

@@ -26,6 +26,7 @@ from fastglm.passes.sweep import ask, together
 from fastglm.solve.newton import Solution
 from fastglm.solve.penalties import ElasticNet
 
+POISSON_THETA = 1e5
 MOST_ALPHAS, MOST_FOLDS = 1_000, 100
 # After this many reads, what does not fit in memory goes to the temporary folder.
 _MOST_READS = 13
@@ -114,7 +115,15 @@ def fit_path(
             )
             for alpha, found in zip(grid.tolist(), solutions)
         ]
-    warn(study.warnings)
+    notes = [note for model in models for note in model.warnings]
+    if study.family.extras and any(
+        (getattr(model.family, "theta", 0) or 0) > POISSON_THETA for model in models
+    ):
+        notes.append(
+            "At some alphas the counts are not overdispersed, so theta is very large, and "
+            "the fit is the Poisson one."
+        )
+    warn(list(dict.fromkeys(notes)))
     return Path(grid, models, validation)
 
 

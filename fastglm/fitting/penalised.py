@@ -8,21 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from fastglm.families import Family
+from fastglm.families import Family, NegativeBinomial
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
 from fastglm.fitting.starting import Guess, cold_starts, direct, warm_starts
 from fastglm.fitting.study import Study
 from fastglm.passes.objective import Objective
-from fastglm.passes.structure import Links, Squares
+from fastglm.passes.structure import Links, Obstacles, Squares
 from fastglm.passes.sweep import ask
 from fastglm.solve.conjugate import Balance, Truncated
 from fastglm.solve.newton import Method, Solution, newton
 from fastglm.solve.penalties import Penalty
-from fastglm.solve.regulariser import Regulariser
+from fastglm.solve.rank import pure_cells
+from fastglm.solve.regulariser import NO_PENALTY, Regulariser
 from fastglm.solve.working import WorkingSet
 
 # Up to this many coefficients, the whole Hessian is formed.
 MOST_NARROW = 1_500
+GUARD = 1e-7
 
 
 class Problem:
@@ -43,6 +45,22 @@ class Problem:
             self._deviations() if penalty.standardize else np.ones(len(columns.terms))
         )
         self._units = np.r_[np.tile(units, k), others]
+        # A penalty on log theta too slight to move it, unless it would be infinite.
+        self.guard = NO_PENALTY
+        if isinstance(family, NegativeBinomial) and family.extras:
+            self.guard = Regulariser(l2=np.r_[np.zeros(len(self._terms) - 1), GUARD])
+        if (limit := self._pure_free_cells()).any():
+            self.objective = replace(self.objective, limits=(limit,))
+
+    def _pure_free_cells(self) -> np.ndarray:
+        """The direction in which the levels that no penalty holds back run off."""
+        design, family = self.study.design, self.objective.family
+        free = np.zeros(design.width, bool)
+        free[design.columns.places] = self._strength[: len(design.columns.places)] == 0
+        if not (family.can_separate and free[design.leading :].any()):
+            return np.zeros(0)
+        counts = self.study.full.run(ask(Obstacles(family)))
+        return pure_cells(design, family, counts) * free
 
     def _deviations(self) -> np.ndarray:
         """Each column's weighted population standard deviation."""
@@ -62,7 +80,12 @@ class Problem:
             replace(self.penalty, alpha=alpha),
             self.objective.family.predictors,
         )
-        return penalty.regulariser(self._strength * weight, self._units, self._terms, k)
+        found = penalty.regulariser(
+            self._strength * weight, self._units, self._terms, k
+        )
+        if self.guard.l2 is None:
+            return found
+        return replace(found, l2=found.pull(np.ones(len(self._terms))) + self.guard.l2)
 
     def known_start(self, alpha: float) -> list[np.ndarray]:
         """The optimum at this alpha, if it is already known."""
@@ -136,7 +159,12 @@ class Problem:
             plain = predictor.basis.to_plain(predictor.coefficients)
             predictor.coefficients[:, 0] -= plain[:, 0].mean()  # any shift fits as well
         rank = int(np.count_nonzero(predictor.coefficients))
-        return Estimate(self.objective, solution, rank, coefficients=predictor)
+        separated = {
+            int(at): float(limit.flat[at]) * np.inf
+            for limit in predictor.limits
+            for at in np.flatnonzero(limit)
+        }
+        return Estimate(self.objective, solution, rank, None, (), separated, predictor)
 
 
 def solve(

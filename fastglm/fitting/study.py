@@ -107,9 +107,8 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
 
     family = _sized(request, design)
     sparse = sum(effect.size for effect in design.absorbed)
-    _check_size(
-        (design.width - len(design.products) - sparse) * family.predictors, most
-    )
+    references = sum(bool(product.factors) for product in design.products)
+    _check_size((design.width - references - sparse) * family.predictors, most)
     size = design.width * family.predictors
     if (size >= _SEVERAL_BLAS_THREADS or not whole) and (
         size < _WORTH_BLAS_THREADS or sparse or request.penalty

@@ -67,6 +67,10 @@ class Scorer:
             referenced = factor.variable.transform not in (ABSORBED, "i")
             if referenced and not self.design.every_level:
                 rows.codes[at, unknown.pop(at)] = factor.reference
+        for effect in self.design.absorbed:  # any level will do that has an estimate
+            if (at := effect.factors[0]) in unknown:
+                finite = np.isfinite(self.predictor.coefficients[0, effect.span])
+                rows.codes[at, unknown[at]] = np.argmax(finite)
         return Matched(rows, positions, unknown, counts)
 
     def _unknown(self, reading: Reading) -> dict[int, np.ndarray]:

@@ -160,7 +160,7 @@ class Derivatives:
         sums.add("loss", total(terms.loss, weight))
         slopes = weighted(terms.slope, weight)
         add_slopes(sums, "gradient", block, slopes, family.predictors)
-        if terms.pearson and (self.hessian or family.estimates_dispersion):
+        if terms.pearson and (self.curvatures or family.estimates_dispersion):
             sums.add("pearson", total(terms.pearson(), weight))
         block = self.subset.apply(block) if self.subset else block
         for name in self.curvatures:

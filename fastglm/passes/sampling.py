@@ -25,6 +25,8 @@ LEAST_ROWS, MOST_ROWS = 20_000, 150_000
 ROWS_PER_NUMBER = 40
 # The rows wanted of each cell and response class, and of each column's outliers.
 CELL_ROWS, LEAST_CELL_ROWS, OUTLIER_ROWS = 128, 16, 256
+# The other parts of a source may hold no usable row, so each keeps a few of its own.
+LEAST_PART_ROWS = 32
 _MOST_STRATA = 2**16
 
 
@@ -88,7 +90,9 @@ class Sampler:
         recipe, target = self.recipe, self.target(population)
         boost = np.ones(len(rows)) if rows.boost is None else rows.boost
         part = target * boost.sum() / population  # of the target, for these rows
-        chance = np.full(len(rows), target / population)
+        chance = np.full(
+            len(rows), max(target / population, LEAST_PART_ROWS / boost.sum())
+        )
 
         classes, count = self._classes(rows)
         # A prime, so that rows in a repeating order are still counted fairly.

@@ -69,7 +69,9 @@ class Preconditioner:
                 corner - border[largest].T @ lean, 1e-11 * corner.diagonal()
             )
             self._parts.append((own, inverse, diagonal, lean, factor))
-        self._extra = point.sums["expected border"][-1, 0] if family.extras else 1.0
+        self._extra = (
+            point.sums["expected border"][-1, 0] + ridge[-1] if family.extras else 1.0
+        )
         self._wanted = wanted
 
     def __call__(self, residuals: np.ndarray) -> np.ndarray:
@@ -206,8 +208,8 @@ class Truncated(Method):
     _before: float = 0.0
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
-        """With what the preconditioner needs."""
-        return self.objective.outline(b)
+        """With what the preconditioner needs. Steps keep the balance of their start."""
+        return self.objective.outline(self.balance(b[None])[0] if self.balance else b)
 
     def drift(self, point: Point, step: Step, size: float) -> Job[float]:
         """By a pass of its own, unless the sample's drift is already too large."""

@@ -33,7 +33,8 @@ def quadratic_step(
         curved = max(float(delta @ hessian @ delta), 0.0)
         squared = curved + float(penalty.pull(delta) @ delta)
         change = float(point.gradient @ delta) + curved / 2
-        return Step(delta, squared, change, float(at > 0), stuck), hessian
+        inexact = at > 0 or (stuck and not penalty.smooth)
+        return Step(delta, squared, change, float(inexact), stuck), hessian
     raise ConvergenceError(
         "The fit did not converge: the loss has lost its curvature. Rescale the response "
         "or the offset, or use another link."

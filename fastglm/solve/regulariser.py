@@ -64,7 +64,8 @@ class Regulariser:
         self, b: np.ndarray, gradient: np.ndarray, hessian: np.ndarray, precision: float
     ) -> tuple[np.ndarray, bool]:
         """The step `d` that minimises `gradient'd + d'Hd / 2 + value(b + d)`, to within
-        `precision`, and whether directions without curvature were left out.
+        `precision`, and whether it is stuck: directions without curvature were left out, or
+        the search among the kinks was cut short.
         """
         if self.l2 is not None:
             gradient, hessian = gradient + self.l2 * b, hessian + np.diag(self.l2)
@@ -74,7 +75,7 @@ class Regulariser:
                 raise IndefiniteError
             return -factor.solve(gradient), not factor.kept.all()
         l1 = np.zeros(len(b)) if self.l1 is None else self.l1
-        return _Kinked(l1, self.groups, hessian).minimise(b, gradient, precision), False
+        return _Kinked(l1, self.groups, hessian).minimise(b, gradient, precision)
 
 
 NO_PENALTY = Regulariser()
@@ -121,7 +122,7 @@ class _Kinked:
 
     def minimise(
         self, b: np.ndarray, gradient: np.ndarray, precision: float
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, bool]:
         x, slope, singles = b.copy(), gradient.copy(), np.flatnonzero(self.single)
         for _ in range(_ROUNDS):
             before = x.copy()
@@ -138,8 +139,8 @@ class _Kinked:
                 complete
                 and moved @ self.hessian @ moved <= precision + 1e-16 * travelled
             ):
-                break
-        return x - b
+                return x - b, False
+        return x - b, True
 
     def _shrink(
         self,
