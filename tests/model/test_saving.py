@@ -127,6 +127,8 @@ def test_another_file_is_named_for_what_it_is(tmp_path, content, words):
         ("plain", ["covariance", "places", 0], -1),
         ("plain", ["covariance", "matrix"], "AAAA"),
         ("plain", ["aliased"], [99]),
+        ("plain", ["statistics", "nobs"], -1),
+        ("plain", ["statistics", "nobs"], 0),
         ("plain", ["formula", "offsets", 0, "expression"], "__import__('os')"),
         ("long_splines", ["curves", "bs(x, df=13)", "first", 1], 10**6),
         ("bands", ["factors", 0, "labels", "values", 0], 50),

@@ -167,12 +167,14 @@ def _read_state(file: Field) -> State:
     limits = read_array(file["separated"]["limits"], "separated", places.shape, False)
     covariance, penalty = file["covariance"], file["penalty"]
     zones = typed(file.get("zones", {}), dict)
+    statistics = Statistics(
+        **{name: fields.read_number(file["statistics"][name]) for name in _MEASURES}
+    )
+    expect(0 < statistics.nobs < np.inf, "its number of observations is not positive")
     return State(
         design=design,
         predictor=predictor,
-        statistics=Statistics(
-            **{name: fields.read_number(file["statistics"][name]) for name in _MEASURES}
-        ),
+        statistics=statistics,
         history=History(
             dropped=fields.counts(history["dropped"]),
             warnings=listed(history["warnings"], str),
