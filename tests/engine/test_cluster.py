@@ -149,8 +149,13 @@ def test_two_fits_at_once(client, lake, frame):
 @pytest.mark.parametrize("memory", [None, "1MB"])
 def test_ctrl_c_leaves_nothing(client, lake, monkeypatch, memory):
     before_pass(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        fit(lake, "y ~ x | firm", memory=memory)
+    # A job that a shell starts in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit(lake, "y ~ x | firm", memory=memory)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.parametrize("change", ["vanishes", "changes"])
