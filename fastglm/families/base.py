@@ -22,7 +22,7 @@ class RowTerms(NamedTuple):
     `np.tril_indices`. The callables cost nothing until a pass needs them.
     """
 
-    loss: np.ndarray
+    loss: Callable[[], np.ndarray]
     slope: np.ndarray
     observed: Callable[[], np.ndarray]
     expected: Callable[[], np.ndarray]
@@ -142,7 +142,7 @@ class Family:
         terms = self.terms(y, eta, extras)
         own = [a * (a + 3) // 2 for a in range(self.predictors)]  # the diagonal
         kinds = [terms.expected] + [terms.observed] * (self.link != self.canonical_link)
-        return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss.sum()
+        return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss().sum()
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """The expected response."""
@@ -238,16 +238,20 @@ class VarianceFamily(Family):
         """The quasi-likelihood's loss and derivatives."""
         link = self.function
         mu = link.mean(eta)
-        loss = self.half_deviance(y[0], mu[0])
         error, rise, variance = mu - y, link.slope(eta, mu), self.variance(mu)
-        low = self.bounds[0]
-        if link.ends[0] is None and (mu.min() <= low or np.isnan(rise).any()):
-            loss = np.full(loss.shape, np.nan)
         natural = rise is variance or self.quadratic  # the ratio is exactly one
         ratio = 1.0 if natural else _over(rise, variance)
         slope = error if natural else error * ratio
 
+        def loss() -> np.ndarray:
+            low = self.bounds[0]
+            if link.ends[0] is None and (mu.min() <= low or np.isnan(rise).any()):
+                return np.full(eta.shape[1], np.nan)
+            return self.half_deviance(y[0], mu[0])
+
         def expected() -> np.ndarray:
+            if natural and not self.quadratic:
+                return np.asarray(rise)
             return np.multiply(rise, ratio, out=np.empty(eta.shape))
 
         def observed() -> np.ndarray:

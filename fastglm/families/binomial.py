@@ -105,7 +105,7 @@ class QuasiBinomial(Family):
             return (share * up * (up - bend) + (1 - share) * down * (down + bend))[None]
 
         return RowTerms(
-            out[0],
+            lambda: out[0],
             out[1:],
             observed,
             expected,

@@ -175,8 +175,9 @@ class NegativeBinomial(VarianceFamily):
             return np.vstack([inner.expected(), np.zeros_like(mu), slope * slope])
 
         slopes = np.vstack([inner.slope, slope])
-        loss = inner.loss + spread
-        return RowTerms(loss, slopes, observed, expected, inner.pearson)
+        return RowTerms(
+            lambda: inner.loss() + spread, slopes, observed, expected, inner.pearson
+        )
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The saturated log-likelihood."""

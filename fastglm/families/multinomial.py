@@ -81,10 +81,13 @@ class Multinomial(Family):
     def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
         """The cross-entropy, whose Hessian is `diag(p) - p p'`."""
         shares, logs = softmax(self._all(eta))
-        loss = -np.einsum("ij,ij->j", y, logs)
-        if np.einsum("ij,ij->", y, y) < y.shape[1]:  # some row has several classes
-            loss += x_log_x(y).sum(axis=0)
         p = shares[-self.predictors :]
+
+        def loss() -> np.ndarray:
+            each = -np.einsum("ij,ij->j", y, logs)
+            if np.einsum("ij,ij->", y, y) < y.shape[1]:  # some row has several classes
+                each += x_log_x(y).sum(axis=0)
+            return each
 
         def curvature() -> np.ndarray:
             return pair_products(-p, p, p)

@@ -109,7 +109,7 @@ class Beta(ShareFamily):
             bend = link.bend(eta[0], alpha[0] / phi)
             return expected() + np.array([slope[0] * bend, slope[0], slope[1]][:pairs])
 
-        return RowTerms(loss, slope[: 1 + self.extras], observed, expected)
+        return RowTerms(lambda: loss, slope[: 1 + self.extras], observed, expected)
 
 
 @dataclass(frozen=True)
@@ -156,4 +156,6 @@ class Dirichlet(ShareFamily):
         def curvature(more: np.ndarray | float) -> np.ndarray:
             return pair_products(-shared * alpha, alpha, alpha * alpha * own + more)
 
-        return RowTerms(loss, slope, lambda: curvature(slope), lambda: curvature(0.0))
+        return RowTerms(
+            lambda: loss, slope, lambda: curvature(slope), lambda: curvature(0.0)
+        )

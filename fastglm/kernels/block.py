@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastglm.jit import kernel
+from fastglm.kernels.bundles import bundled
 
 
 class Block(NamedTuple):
@@ -13,7 +14,8 @@ class Block(NamedTuple):
     Its columns are a constant, the dense columns, and then the sparse ones. Dense
     column `j` is `numbers[dense[j]] - centre[j]`. Each slot gives every row one sparse
     entry: slot `s` puts it in column `slots[s, 1] + codes[slots[s, 0]]`, with the value
-    `numbers[slots[s, 2]]`, or 1 where that index is negative. Slots of ones come first.
+    `numbers[slots[s, 2]]`, or 1 where that index is negative. Slots of ones come first,
+    and their columns end before any slot that starts later.
     """
 
     numbers: np.ndarray
@@ -41,8 +43,13 @@ def product(block: Block, coefficients: np.ndarray) -> np.ndarray:
     coefficients = np.ascontiguousarray(coefficients)
     out = np.empty((len(coefficients), block.rows))
     _dense_product(*block[:3], block.start, coefficients, out, _tile(block, len(out)))
-    if len(block.slots):
-        _sparse_product(block.numbers, *block[3:6], coefficients, out)
+    numbers, slots = block.numbers, block.slots
+    if bundles := bundled(slots, block.width, block.rows):
+        cells, slots = bundles.codes(block.codes, block.start, block.rows), bundles.rest
+        table = bundles.spread(coefficients)
+        _sparse_product(numbers, cells, bundles.slots, 0, table, out)
+    if len(slots):
+        _sparse_product(numbers, block.codes, slots, block.start, coefficients, out)
     return out
 
 
@@ -50,8 +57,14 @@ def add_transposed(block: Block, vectors: np.ndarray, out: np.ndarray) -> None:
     """Add `X'r` for each row `r` of `vectors` to the same row of `out`."""
     vectors = np.ascontiguousarray(vectors)
     _dense_transposed(*block[:3], block.start, vectors, out, _tile(block, len(out)))
-    if len(block.slots):
-        _sparse_transposed(block.numbers, *block[3:6], vectors, out)
+    numbers, slots = block.numbers, block.slots
+    if bundles := bundled(slots, block.width, block.rows):
+        cells, slots = bundles.codes(block.codes, block.start, block.rows), bundles.rest
+        sums = np.zeros((len(out), bundles.cells))
+        _sparse_transposed(numbers, cells, bundles.slots, 0, vectors, sums)
+        bundles.gather(sums, out)
+    if len(slots):
+        _sparse_transposed(numbers, block.codes, slots, block.start, vectors, out)
 
 
 @kernel
@@ -79,6 +92,8 @@ def _dense_product(
                 c0, c1, c2, c3 = centre[j], centre[k], centre[m], centre[n]
                 b0, b1 = b[1 + j], b[1 + k] if k > j else 0.0
                 b2, b3 = b[1 + m] if m > k else 0.0, b[1 + n] if n > m else 0.0
+                if b0 == b1 == b2 == b3 == 0.0:
+                    continue
                 for r in range(len(eta)):
                     left = b0 * (x0[r] - c0) + b1 * (x1[r] - c1)
                     eta[r] += left + b2 * (x2[r] - c2) + b3 * (x3[r] - c3)
@@ -141,6 +156,11 @@ def _sparse_product(
                 for r in range(len(eta)):
                     eta[r] += b0[c0[r]] + b1[c1[r]] + b2[c2[r]]
                 s += 3
+            elif s + 1 < len(slots) and slots[s + 1, 2] < 0:
+                c1, b1 = codes[slots[s + 1, 0], start:], b[slots[s + 1, 1] :]
+                for r in range(len(eta)):
+                    eta[r] += b0[c0[r]] + b1[c1[r]]
+                s += 2
             else:
                 for r in range(len(eta)):
                     eta[r] += b0[c0[r]]

@@ -157,7 +157,7 @@ class Derivatives:
         block, terms = row_terms(self.predictor, view)
         if self.fold:
             weight = self.fold.weights(view)[0]
-        sums.add("loss", total(terms.loss, weight))
+        sums.add("loss", total(terms.loss(), weight))
         slopes = weighted(terms.slope, weight)
         add_slopes(sums, "gradient", block, slopes, family.predictors)
         if terms.pearson and (self.curvatures or family.estimates_dispersion):

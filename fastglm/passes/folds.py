@@ -69,6 +69,6 @@ class HeldOut:
         if len(rows):
             out = View(rows, view.design, self.predictors[0].family)
             losses += [
-                total(row_terms(predictor, out)[1].loss, out.weight)
+                total(row_terms(predictor, out)[1].loss(), out.weight)
                 for predictor in self.predictors
             ]

@@ -60,7 +60,15 @@ class Sampler:
         affordable = self.memory / max(self.recipe.row_bytes, 1)
         if affordable < least:
             least = max(LEAST_ROWS // 4, least // 4, int(affordable))
-        return max(least, min(SHARE * rows, MOST_ROWS, affordable))
+        return max(least, min(self._share * rows, MOST_ROWS, affordable))
+
+    @cached_property
+    def _share(self) -> float:
+        """One step ends least squares from any start, so its pilot can be the least."""
+        inputs = self.recipe.inputs
+        bracketed = any(v.transform in ("bs", "cr", "qcut") for v in inputs.predictors)
+        plain = not (bracketed or inputs.keys)
+        return 0 if plain and inputs.family and inputs.family.quadratic else SHARE
 
     @cached_property
     def _strata(self) -> list[tuple[int, ...]]:

@@ -43,11 +43,9 @@ def tally(rows: Rows, recipe: Recipe) -> tuple[Tally, ...]:
         return ()
     ends = np.cumsum([1, *map(len, rows.labels)])
     slots = np.array([(at, start, -1) for at, start in enumerate(ends[:-1])], np.intp)
-    none = np.zeros(0, np.intp)
-    block = Block(
-        rows.numbers, none, np.zeros(0), rows.codes, slots, rows.start, rows.stop, 0
-    )
-    sums = np.zeros((2, ends[-1]))
+    dense = rows.numbers, np.zeros(0, np.intp), np.zeros(0)
+    block = Block(*dense, rows.codes, slots, rows.start, rows.stop, int(ends[-1]))
+    sums = np.zeros((2, block.width))
     counts = np.ones(len(rows)) * recipe.weights(rows).frequency
     add_transposed(block, counts[None], sums[:1])
     if (exposure := recipe.exposure(rows)) is None:

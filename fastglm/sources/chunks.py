@@ -109,7 +109,9 @@ def chunk_count(rows: int, threads: int) -> int:
 
 
 def even_runs(sizes: Sequence[int], count: int) -> Iterator[list[int]]:
-    """The items' indices, in at most `count` consecutive runs of about equal size."""
+    """The items' indices, in about `count` consecutive runs of about equal size."""
+    if 1 < count < len(sizes) < 2 * count:  # or some runs would be twice the others
+        count = len(sizes)
     ends = list(accumulate(sizes))
     total = 2 * ends[-1] + 1
     for _, run in groupby(

@@ -139,9 +139,9 @@ def test_slope_and_observed_curvature_are_derivatives_of_the_loss(case):
     terms = case.terms(y)
     steps = h * np.eye(case.family.predictors + case.family.extras)
     pairs = [(case.terms(y, step), case.terms(y, -step)) for step in steps]
-    slope = [(up.loss - down.loss) / (2 * h) for up, down in pairs]
+    slope = [(up.loss() - down.loss()) / (2 * h) for up, down in pairs]
     bend = np.array([(up.slope - down.slope) / (2 * h) for up, down in pairs])
-    assert terms.loss.shape == (ROWS,)
+    assert terms.loss().shape == (ROWS,)
     assert_allclose(terms.slope, slope, rtol=1e-6, atol=1e-6, strict=True)
     expected = bend[np.tril_indices(len(steps))]
     assert_allclose(terms.observed(), expected, rtol=1e-6, atol=1e-6, strict=True)
@@ -173,7 +173,7 @@ def test_the_canonical_link_makes_both_curvatures_equal(case):
 def test_loglik_is_scipys(case, counted):
     family, y = case.given, case.draw()
     times = np.arange(1.0, ROWS + 1) if counted else np.ones(ROWS)
-    deviance = 2 * family.terms(y, case.eta, np.zeros(0)).loss @ times
+    deviance = 2 * family.terms(y, case.eta, np.zeros(0)).loss() @ times
     constants = family.constants(y, Weights(frequency=times))
     loglik = family.loglik(deviance, constants, times.sum())
     if family.name in WITHOUT_LIKELIHOOD:
@@ -204,7 +204,7 @@ def test_the_loss_changes_as_the_negative_log_density(case):
             - log_density(moved.law(row), y[:, row])
             for row in range(ROWS)
         ]
-    assert_allclose(moved.terms(y).loss - case.terms(y).loss, expected, 1e-8, 1e-10)
+    assert_allclose(moved.terms(y).loss() - case.terms(y).loss(), expected, 1e-8, 1e-10)
 
 
 def test_an_invalid_mean_has_no_finite_loss(case):
@@ -214,7 +214,7 @@ def test_an_invalid_mean_has_no_finite_loss(case):
         for value in tried:
             eta = np.full((family.predictors, 1), value)
             mu = family.mean(eta)
-            loss = family.terms(y[:, None].copy(), eta, case.extras).loss
+            loss = family.terms(y[:, None].copy(), eta, case.extras).loss()
             inside = ((mu > low) & (mu < high)).all()
             if inside and not (family.link == "sqrt" and value < 0):
                 assert np.isfinite(loss).all(), (y, value)
@@ -239,7 +239,7 @@ def test_tails_give_no_nan_and_no_negative_information(case):
         ):
             continue
         terms = family.terms(y, eta, case.extras)
-        for part in (terms.loss, terms.slope, terms.observed(), terms.expected()):
+        for part in (terms.loss(), terms.slope, terms.observed(), terms.expected()):
             assert np.isfinite(part).all(), value
         assert (terms.expected()[0] >= 0).all(), value
 
@@ -254,7 +254,7 @@ def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
     eta = family.push(case.eta, side[None].astype(float))
     terms = family.terms(y, eta, np.zeros(0))
     assert side[0] == -1
-    assert_allclose(terms.loss[side != 0], 0, atol=1e-12)
+    assert_allclose(terms.loss()[side != 0], 0, atol=1e-12)
     assert_allclose(terms.slope[0, side != 0], 0, atol=1e-12)
     assert np.isfinite(terms.observed()).all()
     assert_allclose(eta[0, side == 0], case.eta[0, side == 0])

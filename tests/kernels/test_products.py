@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastglm.kernels.block import Block, add_transposed, product
+from fastglm.kernels.bundles import bundled
 from fastglm.kernels.gram import Gram
 
 
@@ -122,6 +123,33 @@ def test_the_last_code_of_a_narrow_type_does_not_wrap(kind):
     gram.add(block, w)
     assert_close(gram.matrix(), x.T @ (x * w.T))
     assert_close(product(block, b), b @ x.T)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 7, 30, 255, 9000]), min_size=2, max_size=9),
+    st.sampled_from([np.uint16, np.uint32]),
+)
+def test_bundled_factors_give_the_products_of_each_alone(levels, kind):
+    rng, rows = np.random.default_rng(len(levels)), 50_000
+    codes = rng.integers(np.c_[levels], size=(len(levels), rows + 3)).astype(kind)
+    *firsts, width = np.cumsum([1, *levels])
+    slots = np.array([(at, first, -1) for at, first in enumerate(firsts)])
+    none = np.zeros((0, rows + 3)), np.zeros(0, np.int64), np.zeros(0)
+    block = Block(*none, codes, slots, 3, rows + 3, int(width))
+    columns = np.r_[np.zeros((1, rows), int), codes[:, 3:] + np.c_[firsts]]
+    b, u = rng.normal(size=(2, width)), rng.normal(size=(2, rows))
+    assert_close(product(block, b), b[:, columns].sum(axis=1))
+    add_transposed(block, u, out := np.zeros((2, width)))
+    for sums, own in zip(out, u):
+        assert_close(sums, sum(np.bincount(c, own, width) for c in columns))
+
+
+def test_eight_rating_factors_take_three_look_ups():
+    *firsts, width = np.cumsum([1, 4, 6, 11, 12, 22, 40, 60, 150]).tolist()
+    slots = np.array([(at, first, -1) for at, first in enumerate(firsts)])
+    bundles = bundled(slots, width, 65_536)
+    assert (len(bundles.slots), len(bundles.rest)) == (3, 0)
 
 
 def test_a_weight_that_is_not_a_number_is_not_hidden():

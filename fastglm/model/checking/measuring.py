@@ -148,7 +148,7 @@ class _Meter:
     ) -> None:
         error = y - mean
         each = {
-            "loss": self.family.terms(y, eta, np.zeros(0)).loss,
+            "loss": self.family.terms(y, eta, np.zeros(0)).loss(),
             "squared": (error * error).mean(axis=0),
             "absolute": np.abs(error).mean(axis=0),
         }
