@@ -11,6 +11,7 @@ from fastglm.families.base import MOVED
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
 from fastglm.fitting.starting import Guess, cold_starts, warm_starts
 from fastglm.fitting.study import Study
+from fastglm.passes.objective import Objective
 from fastglm.passes.structure import Obstacles, Unmoved
 from fastglm.passes.sweep import ask
 from fastglm.solve.conjugate import Truncated
@@ -45,6 +46,12 @@ def _drop_pure(study: Study, family: Family) -> np.ndarray:
         _drop(study, limit)
 
 
+def _resumed(objective: Objective, b: np.ndarray) -> Guess:
+    predictor = objective.predictor(b)
+    plain = objective.basis.to_plain(predictor.coefficients)
+    return Guess(plain, predictor.extras, trusted=True)
+
+
 def solve(
     study: Study, family: Family, riders: Riders, guess: Guess | None
 ) -> Estimate:
@@ -60,15 +67,15 @@ def solve(
             objective, study.request.tolerance, design=design, sample=study.local
         )
         starts = warm_starts(study, objective, cold_starts(study, objective), guess)
-        job = newton(
-            method, starts, Runaway(objective), riders.remember("fit", objective)
-        )
+        watch = Runaway(objective)
+        job = newton(method, starts, watch, riders.remember("fit", objective))
         try:
             solution, rank = riders.run(family, job, effects_rank(design, counts > 0))
         except SeparatedError as error:
             _drop(study, error.limit)
             counts = _drop_pure(study, family)
             riders.forget()
+            guess = _resumed(objective, watch.reached)
             continue
         bread, null = study.full.run(
             partial_out(design, objective, solution.point, method.least)
@@ -79,10 +86,7 @@ def solve(
         moved = solution.b - sum(
             solution.b[at] * direction for at, direction in null.items()
         )
-        predictor = objective.predictor(moved)
-        guess = Guess(
-            study.basis.to_plain(predictor.coefficients), predictor.extras, True
-        )
+        guess = _resumed(objective, moved)
         aliased = np.r_[aliased, free[list(null)]]
 
     if lost := study.survey.rows - int(counts[0]):

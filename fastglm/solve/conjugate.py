@@ -111,11 +111,20 @@ def conjugate_gradients(
     right: np.ndarray,
     done: Callable[[Progress], np.ndarray],
     least: float = 1.0,
+    hint: np.ndarray | None = None,
 ) -> Job[Progress]:
-    """Solve for each row of `right`, sharing the passes, until `done` says so of each."""
-    x, image, energy = np.zeros_like(right), np.zeros_like(right), np.zeros(len(right))
-    direction = precondition(right)
-    norms = np.einsum("ij,ij->i", right, direction)
+    """Solve for each row of `right`, sharing the passes, until `done` says so of each.
+
+    Each starts from the best multiple of its row of `hint`, which takes a pass.
+    """
+    x, image = np.zeros_like(right), np.zeros_like(right)
+    if hint is not None:
+        products = yield from times(hint)
+        curvature = _dots(hint, products)
+        share = _dots(hint, right) / np.where(curvature > 0, curvature, np.inf)
+        x, image = share[:, None] * hint, share[:, None] * products
+    energy, direction = _dots(x, right), precondition(right - image)
+    norms = _dots(right - image, direction)
     rounding, live = 1e-26 * norms, norms > 0
     history: list[list[tuple[float, float]]] = [[] for _ in right]
     for _ in range(MOST_ITERATIONS):
@@ -124,7 +133,7 @@ def conjugate_gradients(
         if not live.any():
             return progress
         products = yield from times(direction[live])
-        curvature = np.einsum("ij,ij->i", direction[live], products)
+        curvature = _dots(direction[live], products)
         if (curvature < -1e-9 * norms[live]).any():
             raise IndefiniteError
         flat = (
@@ -136,7 +145,7 @@ def conjugate_gradients(
         energy[live] += share * norms[live]
         residual = right[live] - image[live]
         z = precondition(residual)
-        fresh = np.einsum("ij,ij->i", residual, z) * ~flat
+        fresh = _dots(residual, z) * ~flat
         ratio, norms[live] = fresh / norms[live], fresh
         direction[live] = z + ratio[:, None] * direction[live]
         for at, a, b in zip(np.flatnonzero(live), share, ratio):
@@ -148,6 +157,10 @@ def conjugate_gradients(
         "The fit did not converge: the factors are too weakly connected. Absorb fewer of "
         "them, or raise the penalty."
     )
+
+
+def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", left, right)
 
 
 def _least_eigenvalue(history: list[tuple[float, float]]) -> float:
@@ -206,6 +219,8 @@ class Truncated(Method):
     balance: Balance | None = None
     least: float = 1.0
     _before: float = 0.0
+    # The last step, if it was about as long as the one before: the next is then like it.
+    _crawl: np.ndarray | None = None
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """With what the preconditioner needs. Steps keep the balance of their start."""
@@ -221,14 +236,20 @@ class Truncated(Method):
     def propose(
         self, point: Point, step: Step, size: float, drift: float
     ) -> np.ndarray:
-        """Under a canonical log link, a lone level's optimum lies `log(1 + step)` away."""
-        family, delta = self.objective.family, step.delta
-        if family.link == family.canonical_link == "log" and self.balance is None:
-            free = self.objective.free
-            own = np.zeros(self.design.width, bool)
-            for effect in self.design.absorbed:
-                own[effect.span] = drift > 0.5
-            delta = np.where(own[free], np.log1p(np.maximum(delta, -0.9)), delta)
+        """Under a canonical log link, a level whose responses are `1 + excess` times its
+        means has its optimum `log(1 + excess)` away, where Newton goes by `excess`.
+
+        Only that much of a level's step is corrected. The rest may cancel against another
+        factor's, as a worker's does against the firm's.
+        """
+        objective, delta = self.objective, step.delta.copy()
+        family, free = objective.family, objective.free
+        if family.link == family.canonical_link == "log" and self.design.absorbed:
+            levels = free >= self.design.absorbed[0].start
+            curvature = point.sums["expected"].diagonal()[free[levels]]
+            excess = np.maximum(-point.gradient[levels] / (curvature + 1e-300), -0.9)
+            own = delta[levels].clip(np.minimum(excess, 0), np.maximum(excess, 0))
+            delta[levels] += (np.log1p(own) - own) * (drift > 0.5)
         return point.b + delta
 
     def step(self, point: Point) -> Job[Step]:
@@ -263,14 +284,15 @@ class Truncated(Method):
             )
             if not objective.family.quadratic:  # the next step corrects about this much
                 shrunk = min(energy / self._before, 1.0) if self._before else 1.0
-                enough += energy * min(0.03, shrunk**2 / 4)
+                enough += energy * min(0.03, shrunk / 4)
             return progress.error <= enough
 
         right = -(point.gradient + ridge * point.b)[None]
         found = yield from conjugate_gradients(
-            times, precondition, right, done, self.least
+            times, precondition, right, done, self.least, self._crawl
         )
         delta, squared, self.least = found.x[0], float(found.energy[0]), found.least
+        self._crawl = found.x if 0 < self._before < 5 * squared else None
         self._before = squared
         change = point.gradient @ delta + (found.image[0] - ridge * delta) @ delta / 2
         doubt = math.sqrt(found.error[0] / squared) if squared else 0.0

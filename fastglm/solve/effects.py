@@ -37,15 +37,16 @@ def effects_rank(design: Design, present: np.ndarray) -> Job[int]:
 
 class Runaway:
     """Watches a wide fit for steps that gain nothing, yet move some rows a long way toward
-    a perfect fit and the others hardly at all.
+    a perfect fit and the others hardly at all. `reached` is the last point that it saw.
     """
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self._size = objective, math.inf
+        self._objective, self._size, self.reached = objective, math.inf, np.zeros(0)
 
     def __call__(
         self, point: Point, step: Step, size: float, drift: float
     ) -> Job[None]:
+        self.reached = point.b
         crawling, self._size = 0.3 * self._size < size < 0.05, size
         if crawling and self._objective.family.can_separate:
             predictor = self._objective.predictor(point.b)

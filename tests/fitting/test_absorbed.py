@@ -251,6 +251,25 @@ def test_workers_and_firms_with_few_movers(fixest):
     assert_same_slopes(model, pd.Series({"x": b[0]}), pd.Series({"x": error}))
 
 
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_few_movers_and_effects_that_run_off_take_few_passes(family):
+    """One mover, with zeros at the new firm, is all that joins two labour markets."""
+    rng = np.random.default_rng(0)
+    worker, late = np.repeat(np.arange(400), 10), np.arange(4000) % 10 > 4
+    moved = (worker % 10 == 3) & late
+    firm = np.where(moved, (worker // 10 + 1) % 20 + worker // 200 * 20, worker // 10)
+    frame = pd.DataFrame({"worker": worker, "firm": firm, "x": rng.normal(size=4000)})
+    eta = 0.3 * frame.x + rng.normal(0, 0.4, 400)[worker] + rng.normal(0, 0.6, 40)[firm]
+    frame["y"] = outcomes(frame, eta.to_numpy(), rng)[RESPONSES[family]]
+    frame.loc[frame.index % 5 < 2, "y"] = frame.index[frame.index % 5 < 2] % 5
+    bridge = frame[:3].assign(firm=30, y=0)
+    model = against_dummies(
+        "y ~ x", ["worker", "firm"], pd.concat([frame, bridge]), frame, family=family
+    )
+    assert model.dropped["perfectly fitted"] == 3
+    assert model.passes < {"poisson": 700, "binomial": 400}[family]
+
+
 def test_three_way_gravity_with_many_zeros(fixest):
     rng = np.random.default_rng(7)
     flows = pd.MultiIndex.from_product([range(14), range(14), range(6)])

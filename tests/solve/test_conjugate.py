@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from fastglm.solve.conjugate import conjugate_gradients
 
 
-@given(st.integers(0, 10**6), st.integers(2, 30))
-def test_several_systems_are_solved_together_even_if_singular(seed, rows):
+@given(st.integers(0, 10**6), st.integers(2, 30), st.booleans())
+def test_several_systems_are_solved_together_even_if_singular(seed, rows, hinted):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(rows, 12))
     hessian = X.T @ X
@@ -19,7 +19,11 @@ def test_several_systems_are_solved_together_even_if_singular(seed, rows):
         return directions @ hessian
 
     job = conjugate_gradients(
-        times, lambda r: r / hessian.diagonal(), right, lambda p: p.error < 1e-14
+        times,
+        lambda r: r / hessian.diagonal(),
+        right,
+        lambda p: p.error < 1e-14,
+        hint=rng.normal(size=right.shape) if hinted else None,
     )
     try:
         next(job)
