@@ -40,12 +40,17 @@ class Clock:
         self.peak = _peak_bytes()
 
 
-def measure(entrant: Entrant, lakes: Path, limit: float) -> dict[str, Any]:
-    """Run once. Gives `seconds`, `peak` and what the runner reports, or `error`."""
+def measure(
+    entrant: Entrant, lakes: Path, limit: float, needs: int = 0
+) -> dict[str, Any]:
+    """Run once. Gives `seconds`, `peak` and what the runner reports, or `error`.
+
+    The bytes that the run `needs` are touched and freed just before it.
+    """
     warm_up = replace(entrant, workload=_miniature(entrant.workload))
     jobs = [(job, ensure(job.workload, lakes.resolve())) for job in (warm_up, entrant)]
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "jobs").write_bytes(pickle.dumps(jobs))
+        Path(scratch, "jobs").write_bytes(pickle.dumps((*jobs, needs)))
         child = subprocess.Popen(
             [sys.executable, "-c", CHILD + "c.main()", ROOT],
             cwd=scratch,
@@ -83,7 +88,8 @@ def median(runs: list[dict[str, Any]]) -> dict[str, Any]:
 
 def main() -> None:
     """In the child: warm up on the small lake, then time the real one."""
-    (warm_up, small_lake), (entrant, lake) = pickle.loads(Path("jobs").read_bytes())
+    jobs = pickle.loads(Path("jobs").read_bytes())
+    (warm_up, small_lake), (entrant, lake), needs = jobs
     module, name = entrant.runner.split(".")
     runner = getattr(importlib.import_module(f"benchmarks.{module}"), name)
 
@@ -94,11 +100,21 @@ def main() -> None:
 
     with _scheduler(entrant):
         run(warm_up, small_lake)
+        _touch(needs)
         start, runs = time.perf_counter(), [run(entrant, lake)]
         while runs[0]["seconds"] < QUICK and time.perf_counter() - start < 1:
             runs.append(run(entrant, lake))
     result = runs[0] | {"seconds": median(runs)["seconds"]}
     Path("result").write_text(json.dumps(result))
+
+
+def _touch(size: int) -> None:
+    """A virtual machine may hand its free pages back to the host. Their next use then
+    costs twenty times as much, which would fall on the contenders at random.
+    """
+    if size:
+        script = f"import numpy; numpy.ones({size // 8})"
+        subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def _miniature(workload: Workload) -> Workload:

@@ -110,7 +110,8 @@ def run(
     for _ in range(repeats):
         for role, entrant in roles.items():
             if not any("error" in earlier for earlier in runs[role]):
-                runs[role].append(measure(entrant, lakes, limit))
+                needs = max((int(earlier["peak"]) for earlier in runs[role]), default=0)
+                runs[role].append(measure(entrant, lakes, limit, needs))
     return {
         role: median(runs[role]) | {"rows": entrant.workload.rows}
         for role, entrant in roles.items()
