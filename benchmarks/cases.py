@@ -45,6 +45,7 @@ class Case:
     extra: float = 0  # at most this many seconds more than the peer
     peak: float = 0  # at most this many megabytes
     same_optimum: bool = True
+    floor: bool = False  # whether one decode of the lake is timed too
 
 
 def lake(name: str, **changes: Any) -> Workload:
@@ -83,7 +84,7 @@ def _workloads() -> list[Case]:
         ("logistic", sklearn(SMALL, "newton-cholesky", 1e-4), 1.5),
     ]
     return [
-        Case(peer.workload.name, about, ours(peer.workload), peer, faster=target)
+        Case(peer.workload.name, about, ours(peer.workload), peer, target, floor=True)
         for about, peer, target in table
     ]
 
@@ -130,7 +131,7 @@ def _scaling() -> list[Case]:
         threads = replace(plain, label="two threads", threads=2)
         one = replace(plain, label="one worker", workers=1)
         cases += [
-            Case(f"{name}-many-files", "2,000 files", many, few, slower=2),
+            Case(f"{name}-many-files", "2,000 files", many, few, slower=2, floor=True),
             Case(f"{name}-cluster", about, two, threads, slower=1.3),
             Case(f"{name}-workers", about, two, one, faster=1.7),
         ]

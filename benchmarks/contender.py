@@ -41,12 +41,13 @@ class Clock:
 
 
 def measure(
-    entrant: Entrant, lakes: Path, limit: float, needs: int = 0
+    entrant: Entrant, lakes: Path, limit: float, earlier: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """Run once. Gives `seconds`, `peak` and what the runner reports, or `error`.
 
-    The bytes that the run `needs` are touched and freed just before it.
+    As much memory as its `earlier` runs took is touched and freed just before.
     """
+    needs = max((int(run.get("peak", 0)) for run in earlier), default=0)
     warm_up = replace(entrant, workload=_miniature(entrant.workload))
     jobs = [(job, ensure(job.workload, lakes.resolve())) for job in (warm_up, entrant)]
     with tempfile.TemporaryDirectory() as scratch:

@@ -97,7 +97,7 @@ def entrants(
         roles["fastglm"] = ours
     if only != "fastglm" and case.peer:
         roles["peer"] = case.peer
-    if only != "fastglm" and case in TABLES["workloads"]:
+    if only != "fastglm" and case.floor:
         roles["decode"] = Entrant("one decode", "peers.decode", ours.workload)
     return {role: job.resized(rows_scale, seed) for role, job in roles.items()}
 
@@ -110,8 +110,7 @@ def run(
     for _ in range(repeats):
         for role, entrant in roles.items():
             if not any("error" in earlier for earlier in runs[role]):
-                needs = max((int(earlier["peak"]) for earlier in runs[role]), default=0)
-                runs[role].append(measure(entrant, lakes, limit, needs))
+                runs[role].append(measure(entrant, lakes, limit, runs[role]))
     return {
         role: median(runs[role]) | {"rows": entrant.workload.rows}
         for role, entrant in roles.items()

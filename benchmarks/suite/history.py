@@ -38,7 +38,9 @@ def _tracker(fact: str, unit: str):
         saved = Path(f"{name}.json")
         if not saved.exists():
             job = CASES[name].fastglm.resized(SCALE, seed=0)
-            runs = [measure(job, LAKES, LIMIT) for _ in range(REPEATS)]
+            runs = []
+            for _ in range(REPEATS):
+                runs.append(measure(job, LAKES, LIMIT, runs))
             saved.write_text(json.dumps(median(runs)))
         result = json.loads(saved.read_text())
         if "error" in result:
