@@ -6,6 +6,7 @@ from scipy import stats
 
 import fastglm
 from fastglm.expressions.sql import DIALECTS
+from fastglm.families import LINKS
 from fastglm.model.output import sql_links
 from fastglm.model.output.sql_dialect import Dialect
 from tests.databases import RUNNING, connected
@@ -103,6 +104,14 @@ def test_probabilities_keep_their_digits_in_the_tail(database, link, reference):
     database.load(pa.table({"eta": eta}))
     found = database.select(sql_links.MEANS[link](Dialect(database.dialect), "eta"))
     np.testing.assert_allclose(found, reference.cdf(eta), rtol=2e-12)
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_every_link_has_its_mean_in_sql(database, link):
+    eta = np.linspace(0.1, 3, 30)
+    database.load(pa.table({"eta": eta}))
+    found = database.select(sql_links.MEANS[link](Dialect(database.dialect), "eta"))
+    np.testing.assert_allclose(found, LINKS[link].mean(eta), rtol=1e-12)
 
 
 def test_thousands_of_terms_and_levels_stay_shallow(database):
