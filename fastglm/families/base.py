@@ -58,6 +58,8 @@ class Family:
     support: ClassVar[str] = "a number"
     # Whether the deviance is measured from a saturated model, and so is never negative.
     saturates: ClassVar[bool] = True
+    # Whether `df_resid` counts the global parameters: R's betareg does, and glm.nb does not.
+    counts_extras: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         link = self.link or self.default_link

@@ -58,6 +58,7 @@ class Beta(ShareFamily):
     default_link: ClassVar[str] = "logit"
     support: ClassVar[str] = "above 0 and below 1 (quasibinomial allows both ends)"
     bounds: ClassVar[tuple[float, float]] = (0.0, 1.0)
+    counts_extras: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.precision is not None and not self.precision > 0:

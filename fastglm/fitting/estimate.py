@@ -128,7 +128,7 @@ class Riders:
         nobs, floor = totals["nobs"], 0.0 if family.saturates else -math.inf
         deviance = max(2 * loss, floor)
         responses = family.predictors - getattr(family, "symmetric", False)
-        residual = nobs * responses - estimate.rank
+        residual = nobs * responses - estimate.rank - extras * family.counts_extras
         pearson = max(pearson, 0) / residual if residual > 0 else math.nan
         loglik = family.loglik(deviance, totals["constants"], nobs)
         if (

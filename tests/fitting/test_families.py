@@ -160,6 +160,7 @@ def test_beta_regression_estimates_its_precision(link):
         assert_exact(model, full.b[:-1], full.errors[:-1])
         assert model.family.precision == pytest.approx(np.exp(full.b[-1]), rel=1e-5)
         assert model.aic == pytest.approx(10 - 2 * full.loglik)
+        assert model.df_resid == 4000 - 5  # as in betareg, the precision counts
 
 
 @pytest.mark.parametrize("theta", [0.1, 2, 25])
@@ -173,6 +174,7 @@ def test_theta_is_estimated_with_the_coefficients(theta):
         assert_exact(model, full.b[:-1], full.errors[:-1])
         assert abs(np.log(model.family.theta) - full.b[-1]) < 1e-4 * full.errors[-1]
         assert model.aic == pytest.approx(10 - 2 * full.loglik)
+        assert model.df_resid == 4000 - 4  # as in glm.nb, theta does not
     given = fit("y ~ x + g", data, family=f"negative_binomial({model.family.theta})")
     assert_same(model, given)
 
