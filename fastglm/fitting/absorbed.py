@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastglm.design.matrix import Design
-from fastglm.errors import DataError
+from fastglm.errors import ConvergenceError, DataError
 from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
@@ -46,10 +46,10 @@ def _drop_pure(study: Study, family: Family) -> np.ndarray:
         _drop(study, limit)
 
 
-def _resumed(objective: Objective, b: np.ndarray) -> Guess:
-    predictor = objective.predictor(b)
-    plain = objective.basis.to_plain(predictor.coefficients)
-    return Guess(plain, predictor.extras, trusted=True)
+def _aliases(study: Study, objective: Objective) -> dict[int, np.ndarray]:
+    """The aliased slopes' directions, judged before any row has lost its curvature."""
+    at_rest = study.full.run(objective.outline(np.zeros(len(objective.free))))
+    return study.full.run(partial_out(study.design, objective, at_rest))[1]
 
 
 def solve(
@@ -59,34 +59,44 @@ def solve(
     design, aliased = study.design, np.zeros(0, int)
     if study.pilot:  # dozens of sweeps follow
         study.scan.spill()
-    counts = _drop_pure(study, family)
+    counts, least = _drop_pure(study, family), 1.0
     while True:
         free = absorbed_places(design, family, counts > 0, aliased)
         objective = objective_of(study, family, free=free)
         method = Truncated(
-            objective, study.request.tolerance, design=design, sample=study.local
+            objective,
+            study.request.tolerance,
+            design=design,
+            sample=study.local,
+            least=least,
         )
         starts = warm_starts(study, objective, cold_starts(study, objective), guess)
-        watch = Runaway(objective)
+        watch = Runaway(design, objective)
         job = newton(method, starts, watch, riders.remember("fit", objective))
         try:
             solution, rank = riders.run(family, job, effects_rank(design, counts > 0))
+            study.full.run(watch.afterwards(solution.point))
         except SeparatedError as error:
-            _drop(study, error.limit)
-            counts = _drop_pure(study, family)
-            riders.forget()
-            guess = _resumed(objective, watch.reached)
-            continue
-        bread, null = study.full.run(
-            partial_out(design, objective, solution.point, method.least)
-        )
-        if not null:
-            break
+            # An aliased slope may have any share in the limit, so those must go first.
+            if not (null := _aliases(study, objective)):
+                _drop(study, error.limit)
+                counts = _drop_pure(study, family)
+                riders.forget()
+        else:
+            bread, null = study.full.run(
+                partial_out(design, objective, solution.point, method.least)
+            )
+            if not null:
+                break
+            if family.can_separate and not (null := _aliases(study, objective)):
+                raise ConvergenceError(
+                    "The fit did not converge: a slope rests on rows that are fitted "
+                    "almost perfectly. Leave it out, or absorb fewer effects."
+                )
+        b = watch.reached
         # The same fit without the aliased slopes, whose share goes to the other columns.
-        moved = solution.b - sum(
-            solution.b[at] * direction for at, direction in null.items()
-        )
-        guess = _resumed(objective, moved)
+        moved = b - sum(b[at] * direction for at, direction in null.items())
+        guess, least = Guess.of(objective, moved), method.least
         aliased = np.r_[aliased, free[list(null)]]
 
     if lost := study.survey.rows - int(counts[0]):

@@ -41,6 +41,13 @@ class Guess:
     extras: np.ndarray | None = None
     trusted: bool = False
 
+    @classmethod
+    def of(cls, objective: Objective, b: np.ndarray) -> "Guess":
+        """The trusted guess that resumes a fit of these rows from `b`."""
+        predictor = objective.predictor(b)
+        plain = objective.basis.to_plain(predictor.coefficients)
+        return cls(plain, predictor.extras, trusted=True)
+
     def start(self, objective: Objective, default: np.ndarray) -> np.ndarray:
         """The free parameters, with those that are not known from `default`."""
         extras = objective.predictor(default).extras

@@ -7,9 +7,10 @@ from fastglm.fitting.estimate import Estimate, Riders, objective_of
 from fastglm.fitting.starting import Guess, direct
 from fastglm.fitting.study import Study
 from fastglm.passes.sweep import Job
-from fastglm.solve.covariance import plain_bread
+from fastglm.solve.cholesky import factorise
+from fastglm.solve.covariance import Bread
 from fastglm.solve.newton import newton
-from fastglm.solve.rank import Lookout, SeparatedError, Structure, analyse
+from fastglm.solve.rank import Lookout, SeparatedError, Structure, analyse, sharpened
 
 
 class _MisledError(Exception):
@@ -36,6 +37,7 @@ def solve(
     design = study.design
     structure = study.local.run(analyse(design, family, study.basis))
     doubtful = bool(study.pilot and (structure.aliased or structure.limits))
+    sharp = False
     while True:
         objective = objective_of(
             study, family, structure.basis, structure.free, structure.limits
@@ -50,7 +52,11 @@ def solve(
         try:
             checks = [_verify(study, family, structure)] * doubtful
             solution = riders.run(family, job, *checks)[0]
-            break
+            factor = factorise(solution.point.expected)
+            if sharp or not (basis := sharpened(design, objective, factor)):
+                break
+            structure, sharp = replace(structure, basis=basis), True
+            guess = Guess.of(objective, solution.b)
         except _MisledError as error:
             structure = error.structure
         except SeparatedError as error:
@@ -58,7 +64,7 @@ def solve(
             structure = study.full.run(analyse(design, family, study.basis, found))
         doubtful = False
     rank = family.predictors * (len(design.columns.names) - len(structure.aliased))
-    bread = plain_bread(objective, solution.point)
+    bread = Bread(objective.free, factor.inverse())
     return Estimate(
         objective, solution, rank, bread, structure.aliased, structure.separated
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,6 +35,13 @@ def total(values: np.ndarray, weight: np.ndarray | None) -> float:
 def fold_hashes(view: View) -> np.ndarray:
     """The number that places each row in a fold."""
     return mix(view.rows.keys[-1, view.rows.window], 1)
+
+
+class Selection(Protocol):
+    """Some of the rows."""
+
+    def weights(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """The weights with only those rows, and with only the others."""
 
 
 class Fold(NamedTuple):
@@ -144,7 +151,7 @@ class Derivatives:
     curvatures: tuple[str, ...] = ()
     whole: bool = True
     subset: Subset | None = None
-    fold: Fold | None = None
+    fold: Selection | None = None
 
     @property
     def hessian(self) -> bool:
@@ -175,7 +182,7 @@ class Products:
     predictor: Predictor
     directions: np.ndarray
     curvature: str
-    fold: Fold | None = None
+    fold: Selection | None = None
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""

@@ -11,8 +11,8 @@ from fastglm.families import Family
 from fastglm.passes.derivatives import (
     Derivatives,
     Drift,
-    Fold,
     Products,
+    Selection,
     Subset,
     assembled,
 )
@@ -56,7 +56,7 @@ class Objective:
     free: np.ndarray
     residual_df: float
     limits: tuple[np.ndarray, ...] = ()
-    fold: Fold | None = None
+    fold: Selection | None = None
 
     @classmethod
     def places(cls, family: Family, width: int, columns: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.kernels.block import add_transposed, product
 from fastglm.kernels.columns import join_levels
-from fastglm.passes.derivatives import add_curvature, weighted
+from fastglm.passes.derivatives import add_curvature, row_terms, weighted
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Sums, View
 
@@ -22,6 +22,31 @@ class Candidate(NamedTuple):
 
     direction: np.ndarray
     by: float
+
+
+@dataclass(frozen=True, eq=False)
+class Staying:
+    """All rows but those that may be running off: that every one of the `candidates` has
+    receding and, with a `depth`, whose loss has come that near to a perfect fit.
+    """
+
+    predictor: Predictor
+    candidates: tuple[Candidate, ...] = ()
+    depth: float | None = None
+
+    def weights(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """1 for those that stay, and 1 for the others."""
+        family, block = self.predictor.family, view.block(self.predictor.basis)
+        out = family.sides(view.y) != 0
+        if self.depth is not None:
+            out &= row_terms(self.predictor, view)[1].loss() < self.depth
+        for direction, by in self.candidates:
+            out &= family.margins(view.y, product(block, direction))[0] > by
+        return 1.0 - out, 1.0 * out
+
+    def add(self, sums: Sums, view: View) -> None:
+        """Count the others."""
+        sums.add("leaving", self.weights(view)[1].sum())
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from fastglm.solve.newton import Method, Step
 from fastglm.solve.regulariser import IndefiniteError
 
 MOST_ITERATIONS = 20_000
+# The farthest that a level steps on its own, under a link that flattens out.
+LONGEST = 3.0
 Operator = Callable[[np.ndarray], np.ndarray]
 
 
@@ -219,6 +222,7 @@ class Truncated(Method):
     balance: Balance | None = None
     least: float = 1.0
     _before: float = 0.0
+    _far: bool = True
     # The last step, if it was about as long as the one before: the next is then like it.
     _crawl: np.ndarray | None = None
 
@@ -236,28 +240,39 @@ class Truncated(Method):
     def propose(
         self, point: Point, step: Step, size: float, drift: float
     ) -> np.ndarray:
-        """Under a canonical log link, a level whose responses are `1 + excess` times its
-        means has its optimum `log(1 + excess)` away, where Newton goes by `excess`.
+        """Far from the optimum, a level alone would step by its `excess`, and overshoot.
 
-        Only that much of a level's step is corrected. The rest may cancel against another
-        factor's, as a worker's does against the firm's.
+        Under a log link its responses are `1 + excess` times its means, so its optimum is
+        `log(1 + excess)` away. Only that much of a level's step is corrected. The rest may
+        cancel against another factor's, as a worker's does against the firm's.
         """
         objective, delta = self.objective, step.delta.copy()
         family, free = objective.family, objective.free
-        if family.link == family.canonical_link == "log" and self.design.absorbed:
-            levels = free >= self.design.absorbed[0].start
+        self._far = drift > 0.5
+        if self._far and self.design.absorbed and family.function.ends[0]:
+            levels = (free >= self.design.absorbed[0].start) & (free < objective.width)
             curvature = point.sums["expected"].diagonal()[free[levels]]
-            excess = np.maximum(-point.gradient[levels] / (curvature + 1e-300), -0.9)
+            excess = -point.gradient[levels] / (curvature + 1e-300)
             own = delta[levels].clip(np.minimum(excess, 0), np.maximum(excess, 0))
-            delta[levels] += (np.log1p(own) - own) * (drift > 0.5)
+            safe = own.clip(-LONGEST, LONGEST)
+            if family.link == "log":
+                safe = np.log1p(np.maximum(own, -0.9))
+            rest = delta[levels] - own
+            if excess.max() > 2 * LONGEST:  # then the linear terms say little
+                rest = np.sign(rest) * np.log1p(np.abs(rest))
+            delta[levels] = safe + rest
         return point.b + delta
 
     def step(self, point: Point) -> Job[Step]:
-        """By the observed Hessian where that is positive, else by the expected one."""
-        try:
-            return (yield from self._solved(point, "observed"))
-        except IndefiniteError:
-            return (yield from self._solved(point, "expected"))._replace(doubt=1.0)
+        """By the observed Hessian where that is positive, else by the expected one.
+
+        Under a log link, rows whose means are far too high have no observed curvature.
+        """
+        family = self.objective.family
+        if not (self._far and family.link == "log" != family.canonical_link):
+            with suppress(IndefiniteError):
+                return (yield from self._solved(point, "observed"))
+        return (yield from self._solved(point, "expected"))._replace(doubt=1.0)
 
     def _solved(self, point: Point, curvature: str) -> Job[Step]:
         objective, balance = self.objective, self.balance
@@ -277,8 +292,14 @@ class Truncated(Method):
                 else inverse(residuals)
             )
 
+        # A step far longer than the last means that observed curvature has vanished.
+        risky = curvature == "observed" != objective.curvatures[-1] and self._before
+        wild = 100 * self._before + 1 if risky else math.inf
+
         def done(progress: Progress) -> np.ndarray:
             energy = float(progress.energy[0])
+            if energy > wild:
+                raise IndefiniteError
             enough = (self.tolerance.error / 10) ** 2 * objective.dispersion(
                 point, -energy / 2
             )

@@ -71,11 +71,6 @@ class Sizes(NamedTuple):
     dispersion: float
 
 
-def plain_bread(objective: Objective, point: Point) -> Bread:
-    """From a point that has its Hessians."""
-    return Bread(objective.free, factorise(point.expected).inverse())
-
-
 def absorbed_places(
     design: Design, family: Family, present: np.ndarray, aliased: np.ndarray
 ) -> np.ndarray:

@@ -84,6 +84,11 @@ class Direct(Method):
         if point.exact:
             hessians = [point.observed, point.expected]
             step, hessian = quadratic_step(self.penalty, point, hessians, precision)
+            if hessian is not point.expected and self._overshoots(point, step):
+                step, hessian = quadratic_step(
+                    self.penalty, point, hessians[1:], precision
+                )
+                step = step._replace(doubt=1.0)
             self._exact, self._last = hessian, (point, step.squared)
             return step
         assert self.metric is not None
@@ -97,6 +102,11 @@ class Direct(Method):
         return step._replace(
             doubt=max(step.doubt, min(3 * self.contraction + 0.1, 1.0))
         )
+
+    def _overshoots(self, point: Point, step: Step) -> bool:
+        """Whether a long step goes where means far too high have no observed curvature."""
+        long = step.squared > self.objective.dispersion(point)
+        return long and step.delta @ point.expected @ step.delta > 10 * step.squared
 
     def _update(self, before: Point, after: Point) -> None:
         assert self.metric is not None

@@ -1,17 +1,22 @@
 """What absorbed effects cost in degrees of freedom, and when they run off together."""
 
 import math
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
 from fastglm.design.matrix import Design
-from fastglm.families.base import MOVED
 from fastglm.passes.objective import Objective, Point
-from fastglm.passes.structure import Candidate, Links, Margins
+from fastglm.passes.structure import Candidate, Links, Margins, Staying
 from fastglm.passes.sweep import Job, ask
+from fastglm.solve.conjugate import Preconditioner, conjugate_gradients
 from fastglm.solve.newton import Step
-from fastglm.solve.rank import SeparatedError
+from fastglm.solve.rank import RECEDING, SeparatedError
+
+# A row with this share of the mean loss may have run off.
+DEEP = 1e-3
+_ROUNDS = 4
 
 
 def effects_rank(design: Design, present: np.ndarray) -> Job[int]:
@@ -36,23 +41,63 @@ def effects_rank(design: Design, present: np.ndarray) -> Job[int]:
 
 
 class Runaway:
-    """Watches a wide fit for steps that gain nothing, yet move some rows a long way toward
-    a perfect fit and the others hardly at all. `reached` is the last point that it saw.
-    """
+    """`Lookout` for a fit without a Hessian. `reached` is the last point that it saw."""
 
-    def __init__(self, objective: Objective) -> None:
-        self._objective, self._size, self.reached = objective, math.inf, np.zeros(0)
+    def __init__(self, design: Design, objective: Objective) -> None:
+        self._design, self._objective = design, objective
+        self._size = self._tried = math.inf
+        self.reached = np.zeros(0)
 
     def __call__(
         self, point: Point, step: Step, size: float, drift: float
     ) -> Job[None]:
-        self.reached = point.b
-        crawling, self._size = 0.3 * self._size < size < 0.05, size
-        if crawling and self._objective.family.can_separate:
-            predictor = self._objective.predictor(point.b)
-            direction = self._objective.predictor(step.delta).coefficients
-            sums = yield from ask(
-                Margins(predictor, Candidate(direction, 0.1), direction)
-            )
-            if sums["max noise"] < 0.02 and 0.2 < -sums["max behind"] < math.inf:
-                raise SeparatedError(direction * MOVED / 0.1)
+        self.reached, before, self._size = point.b, self._size, size
+        # A try costs as much as several steps, so a failure makes the next one wait.
+        due = drift > 0.3 and 0.3 * before < size < min(1, self._tried / 2)
+        if due and self._objective.family.can_separate:
+            self._tried, predictor = size, self._objective.predictor
+            candidate = Candidate(predictor(step.delta).coefficients, RECEDING)
+            rows = Staying(predictor(point.b), (candidate,))
+            yield from self._certify(rows, step.delta)
+
+    def afterwards(self, point: Point) -> Job[None]:
+        """Look at the rows that have run off too far for a step to notice them."""
+        objective, self.reached = self._objective, point.b
+        if objective.family.can_separate:
+            depth = DEEP * min(point.loss / objective.residual_df, 1)
+            rows = Staying(objective.predictor(point.b), depth=depth)
+            if (yield from ask(rows))["leaving"]:
+                yield from self._certify(rows, point.b)
+
+    def _certify(self, rows: Staying, delta: np.ndarray) -> Job[None]:
+        """Rows that the projected direction does not take along stay in the next round."""
+        for _ in range(_ROUNDS):
+            delta = yield from self._projected(rows, delta)
+            direction = self._objective.predictor(delta).coefficients
+            candidate = Candidate(direction, RECEDING / 10)
+            sums = yield from ask(Margins(rows.predictor, candidate, direction))
+            least = -sums["max behind"]
+            if least == math.inf:
+                return
+            if 1e4 * sums["max noise"] < least:
+                raise SeparatedError(direction / least)
+            rows = replace(rows, candidates=(*rows.candidates, candidate))
+
+    def _projected(self, rows: Staying, delta: np.ndarray) -> Job[np.ndarray]:
+        """The part of `delta` that changes none of the rows which stay."""
+        staying = replace(self._objective, fold=rows)
+        at_rest = np.zeros(len(delta))
+        own = 1.0 * (staying.free < staying.width)  # not the global parameters
+
+        def times(directions: np.ndarray) -> Job[np.ndarray]:
+            return own * (yield from staying.times(at_rest, directions, "expected"))
+
+        point = yield from staying.outline(at_rest)
+        row = point.sums["expected"].diagonal()[0] / staying.residual_df
+        found = yield from conjugate_gradients(
+            times,
+            Preconditioner(self._design, staying, point, at_rest, own),
+            (yield from times(own * delta[None])),
+            lambda progress: progress.error <= 1e-15 * row,
+        )
+        return delta - found.x[0]

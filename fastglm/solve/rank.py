@@ -20,7 +20,11 @@ from fastglm.solve.newton import Step
 DENSE_ALIAS, SPARSE_ALIAS = 0.25e-14, 0.25e-10
 # A dense column is replaced by a remainder below this share of its square.
 REFINE = 1e-6
+# The same under a fit's weights, below which its standard errors would lose digits.
+SHARPEN = 1e-9
 _ROUNDS = 8
+# A row that a step takes this far toward a perfect fit may be running off.
+RECEDING = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +139,20 @@ def _condition(
     return basis, squares, factor
 
 
+def sharpened(design: Design, objective: Objective, factor: Cholesky) -> Basis | None:
+    """A better basis, if the `factor` of a fit's Hessian shows that dense columns are
+    nearly collinear under its weights, though not without them.
+    """
+    places = objective.free[objective.free < design.width]
+    left = (factor.pivots / factor.scale**2)[: len(places)]
+    weak = np.flatnonzero((left < SHARPEN) & (places > 0) & (places < design.leading))
+    if objective.limits or not len(weak):
+        return None
+    mixes = np.zeros((len(weak), design.width))
+    mixes[:, places] = [factor.remainder(column)[: len(places)] for column in weak]
+    return objective.basis.refined(places[weak], mixes)
+
+
 def pure_cells(design: Design, family: Family, counts: Sums) -> np.ndarray:
     """The direction in which cells with one kind of outcome run off."""
     cells = np.zeros(design.width, bool)
@@ -198,7 +216,7 @@ class Lookout:
         if objective.family.can_separate and (crawling or step.stuck):
             candidates = (
                 Candidate(objective.predictor(b).coefficients, by)
-                for b, by in ((step.delta, 0.05), (point.b, 3.0))
+                for b, by in ((step.delta, RECEDING), (point.b, 3.0))
             )
             predictor = objective.predictor(point.b)
             found = yield from together(

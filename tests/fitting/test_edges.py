@@ -92,3 +92,16 @@ def test_the_pass_for_a_sandwich_is_not_held_to_max_passes(rows):
     passes = fastglm.fit("y ~ x", rows, family="poisson").passes
     model = fastglm.fit("y ~ x", rows, family="poisson", cov="HC0", max_passes=passes)
     assert model.passes == passes + 1
+
+
+@pytest.mark.parametrize("light", [1e-6, 1e-8, 1e-10])
+def test_columns_that_are_collinear_only_under_the_weights_keep_their_digits(light):
+    rng, odd = np.random.default_rng(0), np.arange(10_000) < 4
+    x, w = rng.normal(size=10_000), np.where(odd, light, 1)
+    data = pd.DataFrame({"x": x, "s": x + odd, "w": w, "y": rng.normal(x)})
+    model = fastglm.fit("y ~ x + s", data, weights="w")
+    columns = np.c_[np.ones(10_000), x, data.s - x, data.y]
+    r = np.linalg.qr(columns * np.sqrt(w)[:, None], "r")
+    error = abs(r[3, 3] / r[2, 2]) / np.sqrt(10_000 - 3)
+    assert model.std_errors["s"] == pytest.approx(error, rel=1e-6)
+    assert model.coef["s"] == pytest.approx(r[2, 3] / r[2, 2], abs=1e-4 * error)

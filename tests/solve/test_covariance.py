@@ -40,9 +40,11 @@ def case(kind, rows=1500):
     return data, f"{response} ~ x + g", options, dense
 
 
-def sandwich(dense, data, cov, keys, count):
+def sandwich(dense, data, cov, keys, count, extras=0):
+    """`extras` counts the further parameters that cost HC1 a degree of freedom."""
     rows, bread = len(data), np.linalg.inv(dense.information)
-    middle = dense.scores.T @ dense.scores * (rows / (rows - count)) ** (cov == "HC1")
+    left = rows - count - extras
+    middle = dense.scores.T @ dense.scores * (rows / left) ** (cov == "HC1")
     if keys:
         middle, fewest = 0, data[keys].nunique().min()
         for size in range(1, len(keys) + 1):
@@ -50,7 +52,7 @@ def sandwich(dense, data, cov, keys, count):
                 sums = pd.DataFrame(dense.scores).groupby([data[k] for k in way]).sum()
                 g = len(sums) if cov == "HC0" else fewest
                 middle += (-1) ** (size + 1) * g / (g - 1) * (sums.T @ sums).to_numpy()
-        middle *= ((rows - 1) / (rows - count)) ** (cov == "HC1")
+        middle *= ((rows - 1) / left) ** (cov == "HC1")
     return (bread @ middle @ bread)[:count, :count]
 
 
@@ -72,7 +74,7 @@ def test_sandwiches_equal_those_of_dense_scores(kind, cov):
         ["firm", "year"],
         ["firm", "year", "person"],
     ):
-        expected = sandwich(dense, data, cov, keys, plain.coef.size)
+        expected = sandwich(dense, data, cov, keys, plain.coef.size, kind == "beta")
         with ref.pilot_of(400):
             model = fit(formula, data, cov=cov, cluster=keys or None, **options)
         assert_cov(model, expected)

@@ -20,13 +20,14 @@ from fastglm.passes.derivatives import Derivatives, Totals
 from fastglm.passes.objective import Objective
 from fastglm.passes.structure import Unmoved
 from fastglm.passes.sweep import Sweeper, ask, together
+from fastglm.solve.cholesky import factorise
 from fastglm.solve.covariance import (
+    Bread,
     Sizes,
     absorbed_places,
     check_kind,
     covariance,
     partial_out,
-    plain_bread,
 )
 from fastglm.sources import Batch
 
@@ -102,7 +103,7 @@ def with_cov(
         if design.absorbed:
             bread, _ = sweeper.run(partial_out(design, objective, point))
         else:
-            bread = plain_bread(objective, point)
+            bread = Bread(objective.free, factorise(point.expected).inverse())
         sizes = Sizes(
             source.rows or int(statistics.nobs),
             statistics.nobs,
