@@ -6,6 +6,7 @@ from benchmarks.cases import Case
 
 Record = dict[str, dict[str, Any]]  # by role: fastglm, peer, decode
 SAME = 1.0  # a smaller gap leaves the whole coefficient vector within a standard error
+SHORT = 3.0  # a peer may stop this far above the optimum, which only flatters its time
 
 
 def gap(case: Case, record: Record) -> float | None:
@@ -18,7 +19,7 @@ def gap(case: Case, record: Record) -> float | None:
 
 
 def agrees(case: Case, record: Record) -> bool:
-    return abs(gap(case, record) or 0) <= SAME
+    return -SAME <= (gap(case, record) or 0) <= SHORT
 
 
 def speed_up(record: Record) -> float | None:
@@ -73,7 +74,8 @@ def cells(case: Case, record: Record) -> dict[str, str]:
     ours, theirs = record.get("fastglm", {}), record.get("peer", {})
     counts = [ours.get(name) for name in ("passes", "hessian_passes", "reads")]
     difference = gap(case, record)
-    flag = "" if agrees(case, record) else " **differs**"
+    flag = ", the peer stops short" * ((difference or 0) > SAME)
+    flag = flag if agrees(case, record) else " **differs**"
     return {
         "case": f"`{case.name}`",
         "what": case.about,
