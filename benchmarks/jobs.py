@@ -6,9 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import dask.threaded
 import numpy as np
-from dask.callbacks import Callback
 
 from benchmarks import objective, tables
 from benchmarks.contender import Clock
@@ -22,13 +23,18 @@ def fit(
     workload: Workload, lake: Path, clock: Clock, table: str = "", **options: Any
 ) -> dict[str, Any]:
     data = tables.frame(workload, lake, table) if table else str(lake)
-    tasks: list[object] = []  # seen on local threads only
-    with Callback(pretask=lambda key, *_: tasks.append(key)), clock:
+    tasks, run = [], dask.threaded.get  # seen on local threads only
+
+    def counted(graph: dict, *arguments: Any, **settings: Any) -> Any:
+        tasks.append(len(graph))
+        return run(graph, *arguments, **settings)
+
+    with patch("dask.threaded.get", counted), clock:
         result = workload.fit(data, **options)
         if not (workload.alphas or workload.ridge):
             result.std_errors  # noqa: B018 - in case they are computed on demand
     facts = {name: getattr(result, name, None) for name in COUNTS}
-    facts["tasks"] = len(tasks) or None
+    facts["tasks"] = sum(tasks) or None
     if workload.alphas:
         return facts | {"objective": _path_objectives(workload, lake, result.coef)}
     value = result.deviance

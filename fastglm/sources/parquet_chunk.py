@@ -168,6 +168,9 @@ def _local_reader(
     """A reader that streams a large part, and takes in a small file with one read."""
     shape, size = part.shape, part.file.size
     if size > memory // 8 or part.rows > limit:
+        if memory < min(len(shape.leaves), 64) * 2**20:
+            # The pool would keep the last reader's pages beside this one's.
+            pa.default_memory_pool().release_unused()
         metadata = open_reader(handle).metadata
         coded = _coded_leaves(metadata, part)
         return open_reader(
