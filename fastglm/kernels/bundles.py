@@ -71,9 +71,8 @@ def _plan(slots: tuple[tuple[int, ...], ...], width: int, most: int) -> Bundles 
     groups = [group for group in groups if sizes[group[0]] <= most]
     large = len(sizes) - sum(map(len, groups))
     sweeps = math.ceil(len(groups) / SWEEP) + math.ceil(large / SWEEP)
-    if sweeps >= math.ceil(len(sizes) / SWEEP) and not len(groups) + large == 1 < len(
-        sizes
-    ):
+    all_in_one = len(sizes) > 1 and len(groups) + large == 1
+    if not (all_in_one or sweeps < math.ceil(len(sizes) / SWEEP)):
         return None
     members, joint, cells = [], [], 0
     for bundle, group in enumerate(groups):

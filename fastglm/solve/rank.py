@@ -133,10 +133,19 @@ def _condition(
         )
         if fixed is not None or not len(weak):
             break
-        mixes = np.zeros((len(weak), design.width))
-        mixes[:, places] = [factor.remainder(column) for column in weak]
-        basis = basis.refined(places[weak], mixes)
+        basis = _refined(basis, factor, places, weak, design.width)
     return basis, squares, factor
+
+
+def _refined(
+    basis: Basis, factor: Cholesky, places: np.ndarray, weak: np.ndarray, width: int
+) -> Basis:
+    """The basis with the `weak` ones among `places`, the factor's first columns, replaced
+    by their remainders.
+    """
+    mixes = np.zeros((len(weak), width))
+    mixes[:, places] = [factor.remainder(column)[: len(places)] for column in weak]
+    return basis.refined(places[weak], mixes)
 
 
 def sharpened(design: Design, objective: Objective, factor: Cholesky) -> Basis | None:
@@ -148,9 +157,7 @@ def sharpened(design: Design, objective: Objective, factor: Cholesky) -> Basis |
     weak = np.flatnonzero((left < SHARPEN) & (places > 0) & (places < design.leading))
     if objective.limits or not len(weak):
         return None
-    mixes = np.zeros((len(weak), design.width))
-    mixes[:, places] = [factor.remainder(column)[: len(places)] for column in weak]
-    return objective.basis.refined(places[weak], mixes)
+    return _refined(objective.basis, factor, places, weak, design.width)
 
 
 def pure_cells(design: Design, family: Family, counts: Sums) -> np.ndarray:
