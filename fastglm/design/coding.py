@@ -47,11 +47,11 @@ def _new_parts(
     choices = [(at, None) if n in factors else (at,) for at, n in enumerate(names)]
     parts = []
     for choice in itertools.product(*choices):
-        places = [at for at in choice if at is not None]
-        key = frozenset(names[at] for at in places)
+        indices = [at for at in choice if at is not None]
+        key = frozenset(names[at] for at in indices)
         if key not in spanned:
             spanned.add(key)
-            members = sum(1 << at for at in places)
+            members = sum(1 << at for at in indices)
             parts.append((members, members & reducible))
     return parts
 

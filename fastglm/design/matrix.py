@@ -12,8 +12,8 @@ import numpy as np
 from fastglm.design.coding import Piece, codings
 from fastglm.design.curves import Curve
 from fastglm.design.formula import Formula, Term, Variable
+from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import Factor
-from fastglm.design.recipe import ABSORBED, Recipe
 from fastglm.design.rows import Rows, code_type
 from fastglm.errors import FormulaError
 from fastglm.kernels.block import Block
@@ -75,7 +75,7 @@ class Columns(NamedTuple):
     """
 
     names: list[str]
-    places: np.ndarray
+    indices: np.ndarray
     terms: np.ndarray
 
 
@@ -83,11 +83,11 @@ class Columns(NamedTuple):
 class Design:
     """A formula with all that was learned from the rows fitted.
 
-    `factors` follows `recipe.factors`. With `every_level`, as in a penalised fit, no term
+    `factors` follows `layout.factors`. With `every_level`, as in a penalised fit, no term
     drops a reference.
     """
 
-    recipe: Recipe
+    layout: VariableLayout
     factors: tuple[Factor, ...]
     curves: Mapping[str, Curve]
     every_level: bool = False
@@ -95,7 +95,7 @@ class Design:
     @property
     def formula(self) -> Formula:
         """The parsed formula."""
-        return self.recipe.inputs.formula
+        return self.layout.inputs.formula
 
     @property
     def constant(self) -> bool:
@@ -109,9 +109,9 @@ class Design:
         every = [[tuple((v, False) for v in term.variables)] for term in terms]
         spanning = frozenset(
             v.name
-            for v in self.recipe.inputs.predictors
+            for v in self.layout.inputs.predictors
             if v.transform == "cr"
-            or (v.name in self.recipe.factor_rows and v.transform != "i")
+            or (v.name in self.layout.factor_rows and v.transform != "i")
         )
         if self.every_level or not spanning:
             return every
@@ -123,13 +123,13 @@ class Design:
     def _product(self, term: int, piece: Piece) -> Product:
         numbers, curves, factors = [], [], []
         for variable, _ in piece:
-            name, recipe = variable.name, self.recipe
-            if name in recipe.factor_rows:
-                factors.append(recipe.factor_rows[name])
+            name, layout = variable.name, self.layout
+            if name in layout.factor_rows:
+                factors.append(layout.factor_rows[name])
             if name in self.curves:
-                curves.append((recipe.number_rows[name], self.curves[name]))
-            elif name not in recipe.factor_rows or variable.times is not None:
-                numbers.append(recipe.number_rows[name])
+                curves.append((layout.number_rows[name], self.curves[name]))
+            elif name not in layout.factor_rows or variable.times is not None:
+                numbers.append(layout.number_rows[name])
         cells = math.prod(self.factors[at].size for at in factors)
         return Product(
             term, piece, tuple(numbers), tuple(curves), tuple(factors), cells
@@ -179,21 +179,21 @@ class Design:
         for product in self.products:
             if product.piece:
                 found += [(*column, product.term) for column in self._named(product)]
-        names, places, terms = zip(*found) if found else ((), (), ())
-        return Columns(list(names), np.array(places, int), np.array(terms, int))
+        names, indices, terms = zip(*found) if found else ((), (), ())
+        return Columns(list(names), np.array(indices, int), np.array(terms, int))
 
-    def names_at(self, places: Sequence[int]) -> list[str]:
+    def names_at(self, indices: Sequence[int]) -> list[str]:
         """The names of the columns at these places, in any predictor."""
-        if not len(places):
+        if not len(indices):
             return []
-        chosen = np.isin(self.columns.places, np.array(places) % self.width)
+        chosen = np.isin(self.columns.indices, np.array(indices) % self.width)
         return list(itertools.compress(self.columns.names, chosen))
 
     def _named(self, product: Product) -> Iterator[tuple[str, int]]:
         choices, within, across = [], product.cells, product.size
         for variable, drops in product.piece:
-            if variable.name in self.recipe.factor_rows:
-                factor = self.factors[self.recipe.factor_rows[variable.name]]
+            if variable.name in self.layout.factor_rows:
+                factor = self.factors[self.layout.factor_rows[variable.name]]
                 within //= factor.size
                 options = [(n, at * within) for n, at in _levels(factor, drops)]
             elif variable.name in self.curves:
@@ -217,7 +217,7 @@ class Design:
         codes = np.empty(rows.codes.shape, code_type(max(f.size for f in factors)))
         for factor, labels, local, out in zip(factors, rows.labels, rows.codes, codes):
             recode(local, np.maximum(factor.codes(labels), 0).astype(np.uint32), out)
-        classes = (factors[-1].labels,) if self.recipe.labelled else ()
+        classes = (factors[-1].labels,) if self.layout.labelled else ()
         return replace(rows, codes=codes, labels=classes)
 
     @cached_property

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.design.formula import Variable
+from fastglm.design.layout import ABSORBED, BINNED, VariableLayout
 from fastglm.design.levels import Encoded, encode, encode_together
-from fastglm.design.recipe import ABSORBED, BINNED, Recipe
 from fastglm.design.rows import Rows, code_type
 from fastglm.errors import DataError
 from fastglm.expressions import Call, Column, columns, evaluate, numbers
@@ -61,32 +61,32 @@ def _described(batch: Batch, row: int, variables: Sequence[Variable]) -> str:
     return f"{' and '.join(parts)} in {batch.locate(row)}"
 
 
-def read(batch: Batch, recipe: Recipe, refuse_missing: bool = False) -> Reading:
+def read(batch: Batch, layout: VariableLayout, refuse_missing: bool = False) -> Reading:
     """Evaluate the variables, leave out rows that lack one, and check the others."""
     table, count = batch.table, batch.table.num_rows
-    matrix = np.empty((recipe.height, count))
-    kurtosis = np.empty(len(recipe.numbers))
-    for at, variable in enumerate(recipe.numbers):
+    matrix = np.empty((layout.height, count))
+    kurtosis = np.empty(len(layout.numbers))
+    for at, variable in enumerate(layout.numbers):
         values = numbers(evaluate(variable.expr, table))
         values.flags.writeable = False  # one signature for Numba
         kurtosis[at] = copy_column(values, matrix[at])
     suspects = np.flatnonzero(~np.isfinite(kurtosis))
-    gaps = [(recipe.numbers[at].name, np.isnan(matrix[at])) for at in suspects]
-    codes, labels = _codes(recipe, table, gaps)
-    rows = Rows(matrix, codes, _keys(recipe, batch, gaps), 0, count, labels)
+    gaps = [(layout.numbers[at].name, np.isnan(matrix[at])) for at in suspects]
+    codes, labels = _codes(layout, table, gaps)
+    rows = Rows(matrix, codes, _keys(layout, batch, gaps), 0, count, labels)
     reading = Reading(batch, rows, frozenset())
 
-    keep = _rows_to_keep(reading, recipe, gaps, refuse_missing)
+    keep = _rows_to_keep(reading, layout, gaps, refuse_missing)
     if keep is not None:
         reading.kept = np.flatnonzero(keep)
         reading.rows = rows.take(reading.kept)
     if len(reading.rows):
         for at in suspects.tolist():
-            kurtosis[at] = _check_finite(reading, recipe, at)
+            kurtosis[at] = _check_finite(reading, layout, at)
         reading.heavy = frozenset(np.flatnonzero(kurtosis > HEAVY_TAILS).tolist())
-        _check_outcome(reading, recipe)
-        _check_cuts(reading, recipe)
-        reading.rows = binned(reading.rows, recipe)
+        _check_outcome(reading, layout)
+        _check_cuts(reading, layout)
+        reading.rows = binned(reading.rows, layout)
     return reading
 
 
@@ -94,10 +94,10 @@ Gaps = list[tuple[str, np.ndarray]]
 
 
 def _codes(
-    recipe: Recipe, table: pa.RecordBatch, gaps: Gaps
+    layout: VariableLayout, table: pa.RecordBatch, gaps: Gaps
 ) -> tuple[np.ndarray, tuple[pa.Array, ...]]:
     encoded: list[Encoded] = []
-    for variable in recipe.factors:
+    for variable in layout.factors:
         if variable.transform in BINNED:  # filled in once the numbers are checked
             encoded.append((np.zeros(1, int), wrap(np.zeros(1, int)), None))
         elif variable.transform == ABSORBED:
@@ -110,16 +110,16 @@ def _codes(
     labels = tuple(found for _, found, _ in encoded)
     kind = code_type(max(map(len, labels), default=0))
     codes = np.empty((len(encoded), table.num_rows), kind)
-    for out, variable, (indices, _, absent) in zip(codes, recipe.factors, encoded):
+    for out, variable, (indices, _, absent) in zip(codes, layout.factors, encoded):
         out[:] = indices
         if absent is not None:
             gaps.append((variable.name, absent))
     return codes, labels
 
 
-def _keys(recipe: Recipe, batch: Batch, gaps: Gaps) -> np.ndarray:
-    keys = np.empty((len(recipe.inputs.keys), batch.table.num_rows), np.uint64)
-    for out, key in zip(keys, recipe.inputs.keys):
+def _keys(layout: VariableLayout, batch: Batch, gaps: Gaps) -> np.ndarray:
+    keys = np.empty((len(layout.inputs.keys), batch.table.num_rows), np.uint64)
+    for out, key in zip(keys, layout.inputs.keys):
         arrays = [evaluate(part, batch.table) for part in key.parts]
         out[:] = reduce(mix, map(hash_values, arrays)) if arrays else batch.ids()
         known = reduce(np.logical_and, map(present, arrays), np.array(True))
@@ -129,14 +129,14 @@ def _keys(recipe: Recipe, batch: Batch, gaps: Gaps) -> np.ndarray:
 
 
 def _rows_to_keep(
-    reading: Reading, recipe: Recipe, gaps: Gaps, refuse_missing: bool
+    reading: Reading, layout: VariableLayout, gaps: Gaps, refuse_missing: bool
 ) -> np.ndarray | None:
     """Rows of weight zero go first, whatever else they hold, then incomplete ones."""
     matrix = reading.rows.numbers
-    if "trials" in recipe.weight_rows:
+    if "trials" in layout.weight_rows:
         # Magnitudes, so that a negative count cannot cancel and pass as no trials.
-        matrix[-1] = np.abs(matrix[recipe.response_rows]).sum(axis=0)
-    weights = matrix[recipe.response_rows.stop :]
+        matrix[-1] = np.abs(matrix[layout.response_rows]).sum(axis=0)
+    weights = matrix[layout.response_rows.stop :]
     gaps = [(name, mask) for name, mask in gaps if mask.any()]
     if not gaps and weights.all():
         return None
@@ -161,28 +161,28 @@ def _rows_to_keep(
     return keep
 
 
-def _check_finite(reading: Reading, recipe: Recipe, at: int) -> float:
+def _check_finite(reading: Reading, layout: VariableLayout, at: int) -> float:
     """Refuse infinities in one number, and return its kurtosis in the kept rows."""
     values = reading.rows.numbers[at].view()
     good = np.abs(values) < 1e150  # so that squares are finite too
-    if recipe.inputs.family is None and at >= recipe.offset_rows.start:
+    if layout.inputs.family is None and at >= layout.offset_rows.start:
         good |= values == -np.inf  # no exposure, which predicts nothing
     rule = "it must be finite, and below 1e150. Fix or filter out such rows"
-    reading.refuse(good, [recipe.numbers[at]], rule)
+    reading.refuse(good, [layout.numbers[at]], rule)
     values.flags.writeable = False
     return copy_column(values, np.empty(len(values)))
 
 
-def _check_outcome(reading: Reading, recipe: Recipe) -> None:
+def _check_outcome(reading: Reading, layout: VariableLayout) -> None:
     """Check the weights and the response, and turn counts into shares."""
-    matrix, family = reading.rows.numbers, recipe.inputs.family
-    for at in range(recipe.response_rows.stop, len(recipe.numbers)):
+    matrix, family = reading.rows.numbers, layout.inputs.family
+    for at in range(layout.response_rows.stop, len(layout.numbers)):
         rule = "a weight cannot be negative. Fix or filter out such rows"
-        reading.refuse(matrix[at] >= 0, [recipe.numbers[at]], rule)
-    if family is None or recipe.labelled:
+        reading.refuse(matrix[at] >= 0, [layout.numbers[at]], rule)
+    if family is None or layout.labelled:
         return
-    y, response = matrix[recipe.response_rows], recipe.inputs.response
-    if "trials" in recipe.weight_rows:
+    y, response = matrix[layout.response_rows], layout.inputs.response
+    if "trials" in layout.weight_rows:
         rule = "counts in cbind() cannot be negative. Fix or filter out such rows"
         reading.refuse(y.min(axis=0) >= 0, response, rule)
     else:
@@ -195,10 +195,10 @@ def _check_outcome(reading: Reading, recipe: Recipe) -> None:
         y /= y.sum(axis=0)
 
 
-def _check_cuts(reading: Reading, recipe: Recipe) -> None:
-    for variable in recipe.factors:
+def _check_cuts(reading: Reading, layout: VariableLayout) -> None:
+    for variable in layout.factors:
         if variable.transform == "cut" and variable.breaks:
-            x = reading.rows.numbers[recipe.number_rows[variable.name]]
+            x = reading.rows.numbers[layout.number_rows[variable.name]]
             low, high = variable.breaks[0], variable.breaks[-1]
             inside = (
                 (x > low) & (x <= high) if variable.right else (x >= low) & (x < high)
@@ -207,14 +207,14 @@ def _check_cuts(reading: Reading, recipe: Recipe) -> None:
             reading.refuse(inside, [variable], rule)
 
 
-def binned(rows: Rows, recipe: Recipe) -> Rows:
+def binned(rows: Rows, layout: VariableLayout) -> Rows:
     """The rows with a code for each `cut`, and each `qcut` whose breaks are known."""
     codes, labels = None, list(rows.labels)
-    for at, variable in enumerate(recipe.factors):
-        breaks = recipe.breaks.get(variable.name, variable.breaks)
+    for at, variable in enumerate(layout.factors):
+        breaks = layout.breaks.get(variable.name, variable.breaks)
         if variable.transform in BINNED and breaks:
             codes = rows.codes.copy() if codes is None else codes
-            x = rows.numbers[recipe.number_rows[variable.name]]
+            x = rows.numbers[layout.number_rows[variable.name]]
             side = "left" if variable.right else "right"
             codes[at] = np.array(breaks[1:-1]).searchsorted(x, side)  # type: ignore[call-overload]
             labels[at] = wrap(np.arange(max(len(breaks) - 1, 1)))

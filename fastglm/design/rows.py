@@ -17,7 +17,7 @@ class Rows:
     """A window `start:stop` on three matrices, each with a row for each variable.
 
     `codes` index `labels` until a design has settled them, and its levels from then on.
-    `keys` holds hashes of clusters and folds. In a sample, each row stands for `boost`
+    `keys` holds hashes of clusters and folds. In a sample, each row stands for `sampling_weight`
     rows. Slices share the matrices, so that kernels see contiguous arrays.
     """
 
@@ -27,7 +27,7 @@ class Rows:
     start: int
     stop: int
     labels: tuple[pa.Array, ...] = ()
-    boost: np.ndarray | None = None
+    sampling_weight: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -41,7 +41,13 @@ class Rows:
         start, stop, _ = window.indices(len(self))
         start, stop = self.start + start, self.start + stop
         return Rows(
-            self.numbers, self.codes, self.keys, start, stop, self.labels, self.boost
+            self.numbers,
+            self.codes,
+            self.keys,
+            start,
+            stop,
+            self.labels,
+            self.sampling_weight,
         )
 
     @property
@@ -58,10 +64,12 @@ class Rows:
     def take(self, positions: np.ndarray) -> "Rows":
         """A copy of the rows at these positions."""
         at = positions + self.start
-        boost = None if self.boost is None else self.boost[at]
+        sampling_weight = (
+            None if self.sampling_weight is None else self.sampling_weight[at]
+        )
         matrices = (x.take(at, axis=1) for x in (self.numbers, self.codes, self.keys))
         numbers, codes, keys = matrices
-        return Rows(numbers, codes, keys, 0, len(at), self.labels, boost)
+        return Rows(numbers, codes, keys, 0, len(at), self.labels, sampling_weight)
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastglm.engine.budget import divide
 from fastglm.engine.executor import Engine, Part
-from fastglm.engine.spill import Shelf
+from fastglm.engine.spill import SpillFile
 from fastglm.sources import Batch, Chunk, Source
 
 Combine = Callable[[list[Any]], Any]
@@ -25,7 +25,7 @@ class _Route:
 
     def items(self, value: Any) -> Iterator[Any]:
         """The items of a chunk, or those that were kept from it."""
-        if isinstance(value, list | Shelf):
+        if isinstance(value, list | SpillFile):
             return iter(value)
         items = value.batches(self.memory, self.parallel)
         for step in self.steps:
@@ -80,9 +80,9 @@ def _combine_loads(gather: Callable[[Iterator[Any]], Any], results: list[Any]) -
 
 def _store(
     route: _Route, step: Callable[[Any], Any], value: Any
-) -> tuple[list[Any] | Shelf, None]:
+) -> tuple[list[Any] | SpillFile, None]:
     items = filter(None, map(step, route.items(value)))
-    return list(items) if isinstance(value, list) else Shelf(items), None
+    return list(items) if isinstance(value, list) else SpillFile(items), None
 
 
 def _same(item: Any) -> Any:
@@ -189,7 +189,7 @@ class Scan(_Passes):
     def _forget(self) -> None:
         """Free the cache at once, even if a traceback keeps this object alive."""
         for part in self._held:
-            if isinstance(part.value, Shelf):
+            if isinstance(part.value, SpillFile):
                 part.value.close()
         self._held = []
 
@@ -299,17 +299,17 @@ class Scan(_Passes):
 
 
 @dataclass(frozen=True)
-class _Hand:
+class _ShuffleOutput:
     """The records that one part dealt, and the places of each bucket's."""
 
-    records: Shelf
-    places: list[list[int]]
+    records: SpillFile
+    indices: list[list[int]]
 
     def __sizeof__(self) -> int:
         return self.records.__sizeof__()
 
     def pick(self, bucket: int) -> list[Any]:
-        return [self.records[at] for at in self.places[bucket]]
+        return [self.records[at] for at in self.indices[bucket]]
 
 
 def _deal(
@@ -318,10 +318,10 @@ def _deal(
     buckets: int,
     allowance: float,
     value: Any,
-) -> tuple[_Hand, None]:
-    hand = _Hand(Shelf((), allowance), [[] for _ in range(buckets)])
+) -> tuple[_ShuffleOutput, None]:
+    hand = _ShuffleOutput(SpillFile((), allowance), [[] for _ in range(buckets)])
     for bucket, record in deal(route.items(value)):
-        hand.places[bucket].append(len(hand.records))
+        hand.indices[bucket].append(len(hand.records))
         hand.records.append(record)
     return hand, None
 

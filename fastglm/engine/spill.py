@@ -62,7 +62,7 @@ def _own_file() -> _File:
     return file
 
 
-class Shelf:
+class SpillFile:
     """A list whose items, past `allowance` bytes, wait in a private file.
 
     Sent to another process, a shelf takes its items along, and they go to a file there.
@@ -115,4 +115,4 @@ class Shelf:
         return self._used + 100 * len(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (list(self), self._allowance)
+        return SpillFile, (list(self), self._allowance)

@@ -18,12 +18,12 @@ class RowTerms(NamedTuple):
     """Each row's loss at unit weight, and its derivatives.
 
     The derivatives are by the family's predictors and then its global parameters.
-    `slope` has a row for each, and the curvatures a row for each pair, in the order of
+    `gradient` has a row for each, and the curvatures a row for each pair, in the order of
     `np.tril_indices`. The callables cost nothing until a pass needs them.
     """
 
     loss: Callable[[], np.ndarray]
-    slope: np.ndarray
+    gradient: np.ndarray
     observed: Callable[[], np.ndarray]
     expected: Callable[[], np.ndarray]
     pearson: Callable[[], np.ndarray] | None = None
@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """A likelihood with `predictors` linear predictors and `extras` global parameters.
+    """A likelihood with `predictors` linear predictors and `auxiliary` global parameters.
 
     The loss is half the unit deviance or, where the deviance depends on a parameter that
     is estimated, the negative log-likelihood. Responses `y` and predictors `eta` have a
@@ -59,7 +59,7 @@ class Family:
     # Whether the deviance is measured from a saturated model, and so is never negative.
     saturates: ClassVar[bool] = True
     # Whether `df_resid` counts the global parameters: R's betareg does, and glm.nb does not.
-    counts_extras: ClassVar[bool] = False
+    counts_auxiliary: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         link = self.link or self.default_link
@@ -103,7 +103,7 @@ class Family:
         return 1
 
     @property
-    def extras(self) -> int:
+    def auxiliary(self) -> int:
         """The number of global parameters that are estimated with the coefficients."""
         return 0
 
@@ -120,7 +120,7 @@ class Family:
         """The family for this many classes; `symmetric` keeps a reference class free."""
         return self
 
-    def fitted(self, extras: np.ndarray) -> Self:
+    def fitted(self, auxiliary: np.ndarray) -> Self:
         """The family with its global parameters held at these estimates."""
         return self
 
@@ -130,18 +130,18 @@ class Family:
         """Whether each response lies in the support."""
         return np.ones(y.shape[1], bool)
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """Each row's loss and derivatives; not finite where the mean is invalid."""
         raise NotImplementedError
 
     def stiffness(
-        self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray
+        self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray
     ) -> np.ndarray:
         """Matrices of values whose relative changes bound that of a row's Hessians.
 
         The first axis is the kind of Hessian. They are NaN where the mean is invalid.
         """
-        terms = self.terms(y, eta, extras)
+        terms = self.terms(y, eta, auxiliary)
         own = [a * (a + 3) // 2 for a in range(self.predictors)]  # the diagonal
         kinds = [terms.expected] + [terms.observed] * (self.link != self.canonical_link)
         return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss().sum()
@@ -236,7 +236,7 @@ class VarianceFamily(Family):
         """The integral of `(t - y) / variance(t)` from `y` to `mu`."""
         raise NotImplementedError
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """The quasi-likelihood's loss and derivatives."""
         link = self.function
         mu = link.mean(eta)

@@ -87,7 +87,7 @@ class QuasiBinomial(Family):
         """Shares lie from 0 to 1."""
         return (y[0] >= 0) & (y[0] <= 1)
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """From the logarithms of both tails, so that neither rounds to zero."""
         share, link = y[0], self.function
         log_p, log_q, up, down = link.tails(eta[0])

@@ -102,7 +102,7 @@ class NegativeBinomial(VarianceFamily):
         return "log" if self.theta == math.inf else None
 
     @property
-    def extras(self) -> int:
+    def auxiliary(self) -> int:
         """The logarithm of theta, unless it is given."""
         return int(self.theta is None)
 
@@ -116,11 +116,11 @@ class NegativeBinomial(VarianceFamily):
         assert self.theta is not None
         return self.theta
 
-    def fitted(self, extras: np.ndarray) -> Self:
+    def fitted(self, auxiliary: np.ndarray) -> Self:
         """The family with theta given."""
-        if not self.extras:
+        if not self.auxiliary:
             return self
-        return replace(self, theta=float(np.exp(np.maximum(extras[0], -700))))
+        return replace(self, theta=float(np.exp(np.maximum(auxiliary[0], -700))))
 
     def valid(self, y: np.ndarray) -> np.ndarray:
         """Counts are not negative."""
@@ -128,7 +128,7 @@ class NegativeBinomial(VarianceFamily):
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """Theta starts at 1."""
-        return np.append(super().start(mean, variance), [0.0] * self.extras)
+        return np.append(super().start(mean, variance), [0.0] * self.auxiliary)
 
     def variance(self, mu: np.ndarray) -> np.ndarray:
         """`mu + mu ** 2 / theta`."""
@@ -154,12 +154,12 @@ class NegativeBinomial(VarianceFamily):
         errors[0] = 0.5 * log1p(y / self._theta) - errors[0]
         return errors
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """With theta free, the loss is the negative log-likelihood, up to a constant."""
-        if not self.extras:
-            return super().terms(y, eta, extras)
-        given = self.fitted(extras)
-        inner, theta = given.terms(y, eta, extras[:0]), given._theta
+        if not self.auxiliary:
+            return super().terms(y, eta, auxiliary)
+        given = self.fitted(auxiliary)
+        inner, theta = given.terms(y, eta, auxiliary[:0]), given._theta
         mu = self.mean(eta)
         spread, *errors = by_count(given._spread, y[0])
         z = (y - mu) / (mu + theta)
@@ -167,14 +167,14 @@ class NegativeBinomial(VarianceFamily):
 
         def observed() -> np.ndarray:
             second = slope - theta * theta * (errors[1] + z * z / (y + theta))
-            cross = inner.slope * mu / (mu + theta)
+            cross = inner.gradient * mu / (mu + theta)
             return np.vstack([inner.observed(), cross, second])
 
         def expected() -> np.ndarray:
             # Theta's own entry has no closed form; the squared score has its mean.
             return np.vstack([inner.expected(), np.zeros_like(mu), slope * slope])
 
-        slopes = np.vstack([inner.slope, slope])
+        slopes = np.vstack([inner.gradient, slope])
         return RowTerms(
             lambda: inner.loss() + spread, slopes, observed, expected, inner.pearson
         )

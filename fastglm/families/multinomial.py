@@ -78,7 +78,7 @@ class Multinomial(Family):
         """The logarithms of the classes' shares."""
         return self._relative(np.log(mean + 1e-9))
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """The cross-entropy, whose Hessian is `diag(p) - p p'`."""
         shares, logs = softmax(self._all(eta))
         p = shares[-self.predictors :]
@@ -95,7 +95,7 @@ class Multinomial(Family):
         return RowTerms(loss, p - y[-self.predictors :], curvature, curvature)
 
     def stiffness(
-        self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray
+        self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray
     ) -> np.ndarray:
         """The Hessian is a sum over pairs of classes, each times both their shares."""
         return self.mean(eta)[None] ** 2

@@ -58,7 +58,7 @@ class Beta(ShareFamily):
     default_link: ClassVar[str] = "logit"
     support: ClassVar[str] = "above 0 and below 1 (quasibinomial allows both ends)"
     bounds: ClassVar[tuple[float, float]] = (0.0, 1.0)
-    counts_extras: ClassVar[bool] = True
+    counts_auxiliary: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.precision is not None and not self.precision > 0:
@@ -73,13 +73,15 @@ class Beta(ShareFamily):
         return LINKS[link].ends[0] is not None
 
     @property
-    def extras(self) -> int:
+    def auxiliary(self) -> int:
         """The logarithm of the precision, unless it is given."""
         return int(self.precision is None)
 
-    def fitted(self, extras: np.ndarray) -> Self:
+    def fitted(self, auxiliary: np.ndarray) -> Self:
         """The family with its precision given."""
-        return replace(self, precision=math.exp(extras[0])) if self.extras else self
+        return (
+            replace(self, precision=math.exp(auxiliary[0])) if self.auxiliary else self
+        )
 
     def valid(self, y: np.ndarray) -> np.ndarray:
         """Both ends are left out."""
@@ -87,18 +89,18 @@ class Beta(ShareFamily):
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """The precision starts at its moment estimate."""
-        extras = [math.log(_precision(mean, variance))] * self.extras
-        return np.append(super().start(mean, variance), extras)
+        auxiliary = [math.log(_precision(mean, variance))] * self.auxiliary
+        return np.append(super().start(mean, variance), auxiliary)
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """The Dirichlet's, by the chain rule through `precision * (mu, 1 - mu)`."""
-        link, phi = self.function, self.precision or np.exp(extras[0])
+        link, phi = self.function, self.precision or np.exp(auxiliary[0])
         log_p, log_q, up, _ = link.tails(eta[0])
         alpha = phi * exp(np.array([log_p, log_q]))
         loss, pull, own, shared = _dirichlet(np.vstack([y, 1 - y]), alpha)
         rise = alpha[0] * up
         slope = np.array([rise * (pull[0] - pull[1]), (alpha * pull).sum(axis=0)])
-        pairs = 1 + 2 * self.extras
+        pairs = 1 + 2 * self.auxiliary
 
         def expected() -> np.ndarray:
             spread = alpha * own
@@ -110,7 +112,7 @@ class Beta(ShareFamily):
             bend = link.bend(eta[0], alpha[0] / phi)
             return expected() + np.array([slope[0] * bend, slope[0], slope[1]][:pairs])
 
-        return RowTerms(lambda: loss, slope[: 1 + self.extras], observed, expected)
+        return RowTerms(lambda: loss, slope[: 1 + self.auxiliary], observed, expected)
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Dirichlet(ShareFamily):
         """The moment estimates."""
         return np.log(mean * _precision(mean, variance))
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, extras: np.ndarray) -> RowTerms:
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """By the chain rule through `alpha = exp(eta)`."""
         alpha = exp(eta)
         loss, pull, own, shared = _dirichlet(y, alpha)

@@ -9,8 +9,8 @@ from fastglm.errors import ConvergenceError, DataError
 from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.starting import Guess, cold_starts, warm_starts
-from fastglm.fitting.study import Study
 from fastglm.passes.objective import Objective
 from fastglm.passes.structure import Obstacles, Unmoved
 from fastglm.passes.sweep import ask
@@ -23,72 +23,72 @@ from fastglm.solve.rank import SeparatedError, pure_cells
 PERFECT = "perfectly fitted"
 
 
-def _drop(study: Study, limit: np.ndarray) -> None:
+def _drop(frame: ModelFrame, limit: np.ndarray) -> None:
     """Leave out of all later passes the rows that a limit moves."""
-    step = Unmoved(study.design, study.basis, limit)
-    study.full.store.transform(step)
-    if study.pilot:
-        study.pilot.store.transform(step)
-    study.limits.append(limit)
+    step = Unmoved(frame.design, frame.basis, limit)
+    frame.full.store.transform(step)
+    if frame.pilot:
+        frame.pilot.store.transform(step)
+    frame.limits.append(limit)
 
 
-def _drop_pure(study: Study, family: Family) -> np.ndarray:
+def _drop_pure(frame: ModelFrame, family: Family) -> np.ndarray:
     """Drop groups with one kind of outcome until none is left; count each column's rows."""
     while True:
-        sums = study.full.run(ask(Obstacles(family)))
+        sums = frame.full.run(ask(Obstacles(family)))
         if "obstacles" not in sums:
             raise DataError(
                 "Every row is in a group whose outcome never varies, so no slope can be "
                 "estimated. Absorb fewer effects."
             )
-        if not (limit := pure_cells(study.design, family, sums)).any():
+        if not (limit := pure_cells(frame.design, family, sums)).any():
             return sums["obstacles"][0]
-        _drop(study, limit)
+        _drop(frame, limit)
 
 
-def _aliases(study: Study, objective: Objective) -> dict[int, np.ndarray]:
+def _aliases(frame: ModelFrame, objective: Objective) -> dict[int, np.ndarray]:
     """The aliased slopes' directions, judged before any row has lost its curvature."""
-    at_rest = study.full.run(objective.outline(np.zeros(len(objective.free))))
-    return study.full.run(partial_out(study.design, objective, at_rest))[1]
+    at_rest = frame.full.run(objective.outline(np.zeros(len(objective.free))))
+    return frame.full.run(partial_out(frame.design, objective, at_rest))[1]
 
 
 def solve(
-    study: Study, family: Family, riders: Riders, guess: Guess | None
+    frame: ModelFrame, family: Family, riders: Riders, guess: Guess | None
 ) -> Estimate:
     """Newton's method on slopes and effects together, then the slopes' information."""
-    design, aliased = study.design, np.zeros(0, int)
-    if study.pilot:  # dozens of sweeps follow
-        study.scan.spill()
-    counts, least = _drop_pure(study, family), 1.0
+    design, aliased = frame.design, np.zeros(0, int)
+    if frame.pilot:  # dozens of sweeps follow
+        frame.scan.spill()
+    counts, least = _drop_pure(frame, family), 1.0
     while True:
         free = absorbed_places(design, family, counts > 0, aliased)
-        objective = objective_of(study, family, free=free)
+        objective = objective_of(frame, family, free=free)
         method = Truncated(
             objective,
-            study.request.tolerance,
+            frame.options.tolerance,
             design=design,
-            sample=study.local,
+            sample=frame.local,
             least=least,
         )
-        starts = warm_starts(study, objective, cold_starts(study, objective), guess)
+        starts = warm_starts(frame, objective, cold_starts(frame, objective), guess)
         watch = Runaway(design, objective)
         job = newton(method, starts, watch, riders.remember("fit", objective))
         try:
             solution, rank = riders.run(family, job, effects_rank(design, counts > 0))
-            study.full.run(watch.afterwards(solution.point))
+            frame.full.run(watch.afterwards(solution.point))
         except SeparatedError as error:
             # An aliased slope may have any share in the limit, so those must go first.
-            if not (null := _aliases(study, objective)):
-                _drop(study, error.limit)
-                counts = _drop_pure(study, family)
+            if not (null := _aliases(frame, objective)):
+                _drop(frame, error.limit)
+                counts = _drop_pure(frame, family)
                 riders.forget()
         else:
-            bread, null = study.full.run(
+            bread, null = frame.full.run(
                 partial_out(design, objective, solution.point, method.least)
             )
             if not null:
                 break
-            if family.can_separate and not (null := _aliases(study, objective)):
+            if family.can_separate and not (null := _aliases(frame, objective)):
                 raise ConvergenceError(
                     "The fit did not converge: a slope rests on rows that are fitted "
                     "almost perfectly. Leave it out, or absorb fewer effects."
@@ -99,13 +99,13 @@ def solve(
         guess, least = Guess.of(objective, moved), method.least
         aliased = np.r_[aliased, free[list(null)]]
 
-    if lost := study.survey.rows - int(counts[0]):
-        study.dropped[PERFECT] = lost
-        study.warnings.append(
+    if lost := frame.survey.rows - int(counts[0]):
+        frame.dropped[PERFECT] = lost
+        frame.warnings.append(
             f"Dropped {lost:,} rows in groups that are fitted perfectly, with an infinite "
             "effect. They say nothing of the slopes."
         )
-    predictor = replace(objective.predictor(solution.b), limits=tuple(study.limits))
+    predictor = replace(objective.predictor(solution.b), limits=tuple(frame.limits))
     (coefficients,) = predictor.coefficients
     for effect in design.absorbed:
         # A level without rows has no estimate. The first with rows is the reference.
@@ -115,10 +115,16 @@ def solve(
             present, coefficients[effect.span] - first, np.nan
         )
         coefficients[0] += first
-    separated = _separated(design, aliased, study.limits)
+    separated = _separated(design, aliased, frame.limits)
     rest = tuple(int(at) for at in aliased if at not in separated)
     return Estimate(
-        objective, solution, rank + len(bread.places), bread, rest, separated, predictor
+        objective,
+        solution,
+        rank + len(bread.indices),
+        bread,
+        rest,
+        separated,
+        predictor,
     )
 
 
@@ -128,7 +134,7 @@ def _separated(
     """The slopes that lost their estimates with the rows that a limit moved."""
     found: dict[int, float] = {}
     for product in design.products:
-        named = np.intersect1d(design.columns.places, np.r_[product.span])
+        named = np.intersect1d(design.columns.indices, np.r_[product.span])
         lost = np.intersect1d(named, aliased)
         for (limit,) in limits if len(lost) else ():
             moving = np.abs(limit) > 1e-9 * MOVED

@@ -9,8 +9,8 @@ import numpy as np
 
 from fastglm.errors import DataError
 from fastglm.files import write_whole
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.starting import Guess
-from fastglm.fitting.study import Study
 from fastglm.passes.objective import Objective
 from fastglm.version import VERSION
 
@@ -42,19 +42,19 @@ class Checkpoint:
     nothing is kept.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None, study: Study) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None, frame: ModelFrame) -> None:
         self._path = None if path is None else Path(path).expanduser()
         self._points: dict[str, dict[str, list]] = {}
         if self._path is None:
             return
         about = (
             VERSION,
-            study.scan.source.identity,
-            study.survey.fingerprint,
-            study.design.width,
+            frame.scan.source.identity,
+            frame.survey.fingerprint,
+            frame.design.width,
         )
-        request = study.request
-        model = (request.inputs, request.largest, request.penalty)
+        options = frame.options
+        model = (options.inputs, options.largest, options.penalty)
         self._identity = hashlib.sha256(repr((about, model)).encode()).hexdigest()
         if self._path.exists():
             try:
@@ -64,7 +64,7 @@ class Checkpoint:
             if saved.get("identity") == self._identity:
                 self._points = saved["points"]
             else:
-                study.warnings.append(
+                frame.warnings.append(
                     f"The checkpoint {self._path.name} is from other data or another model, "
                     "and was replaced."
                 )
@@ -83,7 +83,7 @@ class Checkpoint:
         predictor = objective.predictor(b)
         self._points[name] = {
             "coefficients": predictor.basis.to_plain(predictor.coefficients).tolist(),
-            "extras": predictor.extras.tolist(),
+            "extras": predictor.auxiliary.tolist(),
         }
         rest = json.dumps({"identity": self._identity, "points": self._points})
         write_whole(self._path, f"{_HEAD}, {rest[1:]}")

@@ -12,8 +12,8 @@ from fastglm.design.basis import Basis
 from fastglm.errors import ConvergenceError
 from fastglm.families import Family
 from fastglm.fitting.checkpoint import Checkpoint
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.starting import Guess, cold_starts, warm_starts
-from fastglm.fitting.study import Study
 from fastglm.model.state import Statistics
 from fastglm.passes.derivatives import Rounded, Totals
 from fastglm.passes.objective import Objective
@@ -46,31 +46,31 @@ class Estimate:
 
 
 def objective_of(
-    study: Study,
+    frame: ModelFrame,
     family: Family,
     basis: Basis | None = None,
     free: np.ndarray | None = None,
     limits: tuple[np.ndarray, ...] = (),
 ) -> Objective:
     """The loss over `free`, or else over every named column."""
-    design = study.design
+    design = frame.design
     if free is None:
-        free = Objective.places(family, design.width, design.columns.places)
-    residual = study.survey.nobs - min(len(free), study.survey.nobs / 2)
-    return Objective(family, basis or study.basis, design.width, free, residual, limits)
+        free = Objective.indices(family, design.width, design.columns.indices)
+    residual = frame.survey.nobs - min(len(free), frame.survey.nobs / 2)
+    return Objective(family, basis or frame.basis, design.width, free, residual, limits)
 
 
 class Riders:
     """The null model and the likelihood's constants, summed in a fit's own passes."""
 
-    def __init__(self, study: Study, checkpoint: Checkpoint) -> None:
-        self._study, self._checkpoint = study, checkpoint
+    def __init__(self, frame: ModelFrame, checkpoint: Checkpoint) -> None:
+        self._frame, self._checkpoint = frame, checkpoint
         self._found: dict[Family, tuple[Sums, float]] = {}
 
     def run(self, family: Family, *jobs: Job[Any]) -> list[Any]:
         """The jobs' results. The riders come along, if they can and have not yet."""
-        riding = not family.extras and family not in self._found
-        results = self._study.full.run(together(*jobs, *[self._ride(family)] * riding))
+        riding = not family.auxiliary and family not in self._found
+        results = self._frame.full.run(together(*jobs, *[self._ride(family)] * riding))
         return results[: len(jobs)]
 
     def forget(self) -> None:
@@ -87,35 +87,35 @@ class Riders:
 
     def _null(self, family: Family) -> Job[float]:
         """The deviance of the intercept, if there is one, and the offset."""
-        study = self._study
-        free = np.arange(family.predictors * study.design.constant)
-        objective = Objective(family, Basis(np.zeros(0)), 1, free, study.survey.nobs)
+        frame = self._frame
+        free = np.arange(family.predictors * frame.design.constant)
+        objective = Objective(family, Basis(np.zeros(0)), 1, free, frame.survey.nobs)
         if not len(free):
             return 2 * (yield from objective.at(np.zeros(0))).loss
-        design = study.design
-        if design.recipe.labelled and not (design.formula.offsets or study.limits):
+        design = frame.design
+        if design.layout.labelled and not (design.formula.offsets or frame.limits):
             weights = design.factors[-1].exposure  # each class is fitted by its share
             return -2 * float(weights @ np.log(weights / weights.sum()))
-        method = Direct(objective, NULL, pilot=study.pilot)
-        cold = cold_starts(study, objective)
-        starts = warm_starts(study, objective, cold, self._checkpoint.guess("null"))
+        method = Direct(objective, NULL, pilot=frame.pilot)
+        cold = cold_starts(frame, objective)
+        starts = warm_starts(frame, objective, cold, self._checkpoint.guess("null"))
         try:
             solution = yield from newton(
                 method, starts, None, self.remember("null", objective), 60
             )
         except ConvergenceError:  # a constant response, whose mean is on the boundary
-            y = study.design.recipe.outcome(study.sample, family).y
+            y = frame.design.layout.outcome(frame.sample, family).y
             return 0.0 if (y == y[:, :1]).all() else math.nan
         return 2 * solution.loss
 
-    def statistics(self, estimate: Estimate, extras: int) -> Statistics:
+    def statistics(self, estimate: Estimate, auxiliary: int) -> Statistics:
         """The measures of a fit that estimated this many global parameters."""
         predictor, solution = estimate.predictor, estimate.solution
-        family, loss = predictor.family.fitted(predictor.extras), solution.loss
+        family, loss = predictor.family.fitted(predictor.auxiliary), solution.loss
         pearson = (
             solution.point.sums.get("pearson", math.nan) + 2 * solution.step.change
         )
-        if predictor.family.extras:  # its loss was no deviance
+        if predictor.family.auxiliary:  # its loss was no deviance
             free = np.arange(predictor.coefficients.size)
             given = Objective(
                 family, predictor.basis, predictor.width, free, 1, predictor.limits
@@ -128,19 +128,21 @@ class Riders:
         nobs, floor = totals["nobs"], 0.0 if family.saturates else -math.inf
         deviance = max(2 * loss, floor)
         responses = family.predictors - getattr(family, "symmetric", False)
-        residual = nobs * responses - estimate.rank - extras * family.counts_extras
+        residual = (
+            nobs * responses - estimate.rank - auxiliary * family.counts_auxiliary
+        )
         pearson = max(pearson, 0) / residual if residual > 0 else math.nan
         loglik = family.loglik(deviance, totals["constants"], nobs)
         if (
             math.isnan(loglik)
             and family.rounded_loglik
-            and not self._study.request.penalty
+            and not self._frame.options.penalty
         ):
-            loglik = self._study.full.run(ask(Rounded(predictor)))["loglik"]
+            loglik = self._frame.full.run(ask(Rounded(predictor)))["loglik"]
         return Statistics(
             nobs,
             residual,
-            estimate.rank + extras + family.estimates_dispersion,
+            estimate.rank + auxiliary + family.estimates_dispersion,
             deviance,
             max(null, floor),
             loglik,
@@ -149,4 +151,4 @@ class Riders:
         )
 
 
-Solver = Callable[[Study, Family, Riders, Guess | None], Estimate]
+Solver = Callable[[ModelFrame, Family, Riders, Guess | None], Estimate]

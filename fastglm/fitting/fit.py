@@ -12,9 +12,9 @@ from fastglm.families import Family, NegativeBinomial
 from fastglm.fitting import absorbed, overdispersion, penalised, unpenalised
 from fastglm.fitting.checkpoint import Checkpoint, check_path
 from fastglm.fitting.estimate import Estimate, Riders, Solver
-from fastglm.fitting.request import make_request, refuse_others
+from fastglm.fitting.frame import ModelFrame, prepare
+from fastglm.fitting.options import fit_options, refuse_others
 from fastglm.fitting.starting import Guess, matched
-from fastglm.fitting.study import Study, prepare
 from fastglm.model import Model
 from fastglm.model.state import History, State
 from fastglm.solve.covariance import Sizes, check_kind, covariance
@@ -91,7 +91,7 @@ def fit(
     """
     if others:
         refuse_others(others, list(inspect.signature(fit).parameters))
-    request = make_request(
+    options = fit_options(
         formula,
         data,
         family=family,
@@ -116,77 +116,77 @@ def fit(
         )
     check_path(checkpoint)
     with Engine(memory, progress) as engine:
-        study = prepare(request, data, engine)
-        saved = Checkpoint(checkpoint, study)
+        frame = prepare(options, data, engine)
+        saved = Checkpoint(checkpoint, frame)
         guess = saved.guess("fit")
         if start and not guess:
-            guess = matched(start.state, study.design, study.family.predictors)
-        riders = Riders(study, saved)
-        model = finish(study, _solve(study, riders, guess), riders, kind)
+            guess = matched(start.state, frame.design, frame.family.predictors)
+        riders = Riders(frame, saved)
+        model = finish(frame, _solve(frame, riders, guess), riders, kind)
     saved.finish()
     warn(model.warnings)
     return model
 
 
-def _solve(study: Study, riders: Riders, guess: Guess | None) -> Estimate:
+def _solve(frame: ModelFrame, riders: Riders, guess: Guess | None) -> Estimate:
     solver: Solver = unpenalised.solve
-    if study.request.penalty:
+    if frame.options.penalty:
         solver = penalised.solve
-    elif study.design.absorbed:
+    elif frame.design.absorbed:
         solver = absorbed.solve
-    if isinstance(study.family, NegativeBinomial) and study.family.extras:
-        return overdispersion.solve(solver, study, riders, guess)
-    return solver(study, study.family, riders, guess)
+    if isinstance(frame.family, NegativeBinomial) and frame.family.auxiliary:
+        return overdispersion.solve(solver, frame, riders, guess)
+    return solver(frame, frame.family, riders, guess)
 
 
 def finish(
-    study: Study,
+    frame: ModelFrame,
     estimate: Estimate,
     riders: Riders,
     kind: str = "classical",
     penalty: Penalty | None = None,
 ) -> Model:
     """The model of an optimum, with its measures and its covariance."""
-    study.full.max_passes = None  # it bounds the search, which is over
-    statistics = riders.statistics(estimate, study.family.extras)
-    notes, matrix = [*dict.fromkeys(study.warnings), *_notes(study, estimate)], None
+    frame.full.max_passes = None  # it bounds the search, which is over
+    statistics = riders.statistics(estimate, frame.family.auxiliary)
+    notes, matrix = [*dict.fromkeys(frame.warnings), *_notes(frame, estimate)], None
     if estimate.bread:
         sizes = Sizes(
-            study.survey.rows,
+            frame.survey.rows,
             statistics.nobs,
             statistics.df_resid,
             statistics.dispersion,
         )
         predictor = estimate.objective.predictor(estimate.solution.b)
         matrix = covariance(
-            study.full, predictor, estimate.bread, kind, sizes, study.sample
+            frame.full, predictor, estimate.bread, kind, sizes, frame.sample
         )
-    full = study.full
+    full = frame.full
     history = History(
-        study.dropped,
+        frame.dropped,
         tuple(notes),
         full.passes,
         full.hessian_passes,
-        study.scan.reads,
-        study.survey.fingerprint,
+        frame.scan.reads,
+        frame.survey.fingerprint,
     )
     return Model(
         State(
-            study.design,
+            frame.design,
             estimate.predictor,
             statistics,
             history,
             matrix,
             estimate.aliased,
             estimate.separated,
-            penalty or study.request.penalty,
-            study.scan.source.zones,
+            penalty or frame.options.penalty,
+            frame.scan.source.zones,
         )
     )
 
 
-def _notes(study: Study, estimate: Estimate) -> list[str]:
-    design, notes = study.design, []
+def _notes(frame: ModelFrame, estimate: Estimate) -> list[str]:
+    design, notes = frame.design, []
     if names := design.names_at(estimate.aliased):
         earlier = (
             "the absorbed effects or earlier columns"

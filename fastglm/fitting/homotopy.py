@@ -37,7 +37,7 @@ def first_alpha(problem: Problem) -> float:
     """The least alpha at which the penalised coefficients are all zero; as in glmnet, the
     ridge's is that of a lasso share of 0.001.
     """
-    study, objective = problem.study, problem.objective
+    frame, objective = problem.frame, problem.objective
     bound = problem.lasso_bounds()
     if not bound.any():
         raise ArgumentError("The formula has no penalised term, so there is no path.")
@@ -48,17 +48,17 @@ def first_alpha(problem: Problem) -> float:
         guard = problem.guard.within(np.flatnonzero(bound == 0), len(bound))
         method: Method
         if problem.narrow:
-            method, starts = direct(study, unpenalised, tolerance, guard)
+            method, starts = direct(frame, unpenalised, tolerance, guard)
         else:
             method = replace(problem.wide(unpenalised, guard), tolerance=tolerance)
-            starts = cold_starts(study, unpenalised)
-        b[bound == 0] = study.full.run(newton(method, starts)).b
+            starts = cold_starts(frame, unpenalised)
+        b[bound == 0] = frame.full.run(newton(method, starts)).b
     pull = (
-        np.abs(study.full.run(objective.at(b)).gradient[bound > 0]) / bound[bound > 0]
+        np.abs(frame.full.run(objective.at(b)).gradient[bound > 0]) / bound[bound > 0]
     )
     share = max(problem.penalty.lasso_share, 1e-3)
     # A hair above the tie, so that rounding leaves the zeros exact.
-    alpha = float(pull.max() * (1 + 1e-7) / (share * study.survey.weight)) or 1.0
+    alpha = float(pull.max() * (1 + 1e-7) / (share * frame.survey.weight)) or 1.0
     problem.starts[alpha] = b
     return alpha
 
@@ -70,7 +70,7 @@ def solve_path(
     order = np.argsort(-alphas, kind="stable")
     family, falling = problem.objective.family, alphas[order].tolist()
     guides = (
-        _guides(problem, falling) if problem.study.pilot and problem.narrow else None
+        _guides(problem, falling) if problem.frame.pilot and problem.narrow else None
     )
     if guides is None:
         found = riders.run(family, *(_in_turn(problem, falling, t) for t in trainings))
@@ -105,12 +105,12 @@ def _in_turn(
     problem: Problem, alphas: list[float], training: Training
 ) -> Job[list[Solution]]:
     """One alpha after another, each from the last optimum."""
-    study, found = problem.study, []
+    frame, found = problem.frame, []
     objective = replace(problem.objective, fold=training.fold)
-    starts: Iterator[np.ndarray] = cold_starts(study, objective)
+    starts: Iterator[np.ndarray] = cold_starts(frame, objective)
     for alpha in alphas:
         regulariser = problem.regulariser(alpha, training.weight)
-        method: Method = Direct(objective, study.request.tolerance, regulariser)
+        method: Method = Direct(objective, frame.options.tolerance, regulariser)
         if not problem.narrow:
             method = problem.wide(objective, regulariser)
         starts = chain(problem.known_start(alpha), starts)
@@ -121,26 +121,26 @@ def _in_turn(
 
 def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
     """For each alpha, a start and a Hessian from the pilot, corrected by one full pass."""
-    study, objective = problem.study, problem.objective
-    penalties = [problem.regulariser(alpha, study.survey.weight) for alpha in alphas]
+    frame, objective = problem.frame, problem.objective
+    penalties = [problem.regulariser(alpha, frame.survey.weight) for alpha in alphas]
     anchors = np.unique(
         np.linspace(len(alphas) - 1, 0, ANCHORS + 1)[:-1].round().astype(int)
     )
     rough: list[np.ndarray] = []
     for at in anchors:
-        if not (fitted := fit_pilot(study, objective, penalties[at], rough[-1:])):
+        if not (fitted := fit_pilot(frame, objective, penalties[at], rough[-1:])):
             return None
         rough.append(fitted.b)
-    points = study.full.run(together(*(objective.at(b, True) for b in rough)))
+    points = frame.full.run(together(*(objective.at(b, True) for b in rough)))
     if not all(point.valid for point in points):
         return None
-    corrected = [surrogate(objective, study.local, point) for point in points]
+    corrected = [surrogate(objective, frame.local, point) for point in points]
     guides: list[Solution] = []
     for at, penalty in enumerate(penalties):
         nearest = int(np.abs(anchors - at).argmin())
         warm = [guides[-1].b] if guides else []
         guide = _guide(corrected[nearest], penalty, [*warm, rough[nearest]])
-        if not (guide := guide or fit_pilot(study, objective, penalty, warm)):
+        if not (guide := guide or fit_pilot(frame, objective, penalty, warm)):
             return None
         guides.append(guide)
     return guides
@@ -160,17 +160,17 @@ def _guided(
     problem: Problem, alpha: float, training: Training, guide: Solution
 ) -> Job[Solution]:
     """Gradient passes alone, unless the guide's Hessian turns out to be poor."""
-    study = problem.study
+    frame = problem.frame
     objective = replace(problem.objective, fold=training.fold)
     method = Direct(
         objective,
-        study.request.tolerance,
+        frame.options.tolerance,
         problem.regulariser(alpha, training.weight),
-        study.pilot,
-        guide.point.observed * (training.weight / study.survey.weight),
+        frame.pilot,
+        guide.point.observed * (training.weight / frame.survey.weight),
         lazy=True,
         exact_end=False,
         exact_next=False,
     )
-    starts = chain(problem.known_start(alpha), [guide.b], cold_starts(study, objective))
+    starts = chain(problem.known_start(alpha), [guide.b], cold_starts(frame, objective))
     return _light((yield from newton(method, starts)))

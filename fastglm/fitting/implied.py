@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from fastglm.design.basis import Basis
 from fastglm.design.formula import parse_formula
+from fastglm.design.layout import Inputs, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
-from fastglm.design.recipe import Inputs, Recipe
 from fastglm.expressions import Kind
 from fastglm.families import Binomial, Family, Multinomial
 from fastglm.model import Model
@@ -31,14 +31,14 @@ def implied_model(
     """The model of numeric terms whose classes have these log-odds, up to a shift."""
     parsed = parse_formula(formula)
     family: Family = Binomial() if len(classes) == 2 else Multinomial(len(classes))
-    recipe = Recipe(Inputs(parsed, family), kinds)
-    if not recipe.labelled and classes.to_pylist() != [0, 1]:
+    layout = VariableLayout(Inputs(parsed, family), kinds)
+    if not layout.labelled and classes.to_pylist() != [0, 1]:
         left, tilde, right = formula.partition("~")
         parsed = parse_formula(f"C({left.strip()}) {tilde}{right}")
-        recipe = Recipe(Inputs(parsed, family), kinds)
+        layout = VariableLayout(Inputs(parsed, family), kinds)
     unknown = np.full(len(classes), np.nan)
     response = Factor(parsed.response[0], classes, False, 0, unknown, unknown)
-    design = Design(recipe, (response,) * recipe.labelled, {})
+    design = Design(layout, (response,) * layout.labelled, {})
     every = np.c_[intercepts, slopes]
     basis = Basis(np.zeros(design.leading - 1))
     predictor = Predictor(family, basis, every[1:] - every[0], np.zeros(0))

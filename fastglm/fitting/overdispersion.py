@@ -7,9 +7,9 @@ import numpy as np
 
 from fastglm.families import NegativeBinomial
 from fastglm.fitting.estimate import Estimate, Riders, Solver, objective_of
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.penalised import MOST_NARROW
 from fastglm.fitting.starting import Guess, fit_pilot
-from fastglm.fitting.study import Study
 from fastglm.passes.derivatives import Overdispersion
 from fastglm.passes.sweep import ask
 
@@ -18,27 +18,27 @@ CLEAR = 8
 
 
 def solve(
-    solver: Solver, study: Study, riders: Riders, guess: Guess | None
+    solver: Solver, frame: ModelFrame, riders: Riders, guess: Guess | None
 ) -> Estimate:
     """Estimate theta jointly, unless the Poisson fit shows that it is infinite."""
-    family = study.family
+    family = frame.family
     assert isinstance(family, NegativeBinomial)
     limit = replace(family, theta=math.inf)
-    if study.pilot and study.design.width <= MOST_NARROW and not study.design.absorbed:
-        objective = objective_of(study, limit)
-        if fitted := fit_pilot(study, objective):
-            sums = study.pilot.run(ask(Overdispersion(objective.predictor(fitted.b))))
+    if frame.pilot and frame.design.width <= MOST_NARROW and not frame.design.absorbed:
+        objective = objective_of(frame, limit)
+        if fitted := fit_pilot(frame, objective):
+            sums = frame.pilot.run(ask(Overdispersion(objective.predictor(fitted.b))))
             if sums["excess"] > CLEAR * math.sqrt(sums["noise"]):
-                return solver(study, family, riders, guess)
-    poisson = solver(study, limit, riders, guess)
+                return solver(frame, family, riders, guess)
+    poisson = solver(frame, limit, riders, guess)
     predictor = poisson.predictor
     plain = np.nan_to_num(predictor.basis.to_plain(predictor.coefficients))
-    sums = study.full.run(ask(Overdispersion(predictor)))
+    sums = frame.full.run(ask(Overdispersion(predictor)))
     if sums["excess"] <= 1e-7 * math.sqrt(sums["noise"]):
-        study.warnings.append(
+        frame.warnings.append(
             "The counts are not overdispersed, so theta is infinite, and this is the "
             "Poisson fit."
         )
         return poisson
     theta = np.log([sums["squares"] / sums["excess"]])
-    return solver(study, family, riders, Guess(plain, theta, True))
+    return solver(frame, family, riders, Guess(plain, theta, True))

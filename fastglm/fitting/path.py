@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from fastglm.design.formula import Key
-from fastglm.design.recipe import named_keys
+from fastglm.design.layout import named_keys
 from fastglm.engine import Engine
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
 from fastglm.fitting.checkpoint import Checkpoint
 from fastglm.fitting.estimate import Riders
 from fastglm.fitting.fit import finish, warn
+from fastglm.fitting.frame import ModelFrame, prepare
 from fastglm.fitting.homotopy import Training, first_alpha, solve_path
+from fastglm.fitting.options import fit_options, refuse_others
 from fastglm.fitting.penalised import Problem
-from fastglm.fitting.request import make_request, refuse_others
-from fastglm.fitting.study import Study, prepare
 from fastglm.model.path import Path
 from fastglm.passes.folds import FoldKeys, FoldWeights, HeldOut, deal
 from fastglm.passes.sweep import ask, together
@@ -82,7 +82,7 @@ def fit_path(
         refuse_others(others, list(inspect.signature(fit_path).parameters))
     penalty = ElasticNet(1.0, l1_ratio, standardize=standardize, free=free)
     _check(penalty, alphas, folds, fold_by)
-    request = make_request(
+    options = fit_options(
         formula,
         data,
         family=family,
@@ -96,19 +96,19 @@ def fit_path(
     )
     if folds:
         (key,) = named_keys("fold_by", fold_by, data) or (Key("rows", ()),)
-        request = replace(request, inputs=replace(request.inputs, fold_by=key))
+        options = replace(options, inputs=replace(options.inputs, fold_by=key))
     with Engine(memory, progress) as engine:
-        study = prepare(request, data, engine)
-        study.full.spill_after = _MOST_READS
-        trainings = [Training(None, study.survey.weight), *_folds(study, folds)]
-        problem = Problem(study, study.family, penalty)
-        riders = Riders(study, Checkpoint(None, study))
+        frame = prepare(options, data, engine)
+        frame.full.spill_after = _MOST_READS
+        trainings = [Training(None, frame.survey.weight), *_folds(frame, folds)]
+        problem = Problem(frame, frame.family, penalty)
+        riders = Riders(frame, Checkpoint(None, frame))
         grid = _grid(problem, alphas)
         solutions, *trained = solve_path(problem, grid, trainings, riders)
         validation = _validate(problem, trainings[1:], trained) if folds else None
         models = [
             finish(
-                study,
+                frame,
                 problem.estimate(found),
                 riders,
                 penalty=replace(penalty, alpha=alpha),
@@ -116,7 +116,7 @@ def fit_path(
             for alpha, found in zip(grid.tolist(), solutions)
         ]
     notes = [note for model in models for note in model.warnings]
-    if study.family.extras and any(
+    if frame.family.auxiliary and any(
         (getattr(model.family, "theta", 0) or 0) > POISSON_THETA for model in models
     ):
         notes.append(
@@ -134,14 +134,14 @@ def _validate(
 
     This takes a pass, since an optimum lies one step past the last point summed.
     """
-    study, predictor = problem.study, problem.objective.predictor
+    frame, predictor = problem.frame, problem.objective.predictor
     jobs = [
         ask(HeldOut(training.fold, tuple(predictor(s.b) for s in solutions)))
         for training, solutions in zip(trainings, trained)
         if training.fold
     ]
-    losses = np.array([sums["losses"] for sums in study.full.run(together(*jobs))])
-    shares = study.survey.weight - np.array([t.weight for t in trainings])
+    losses = np.array([sums["losses"] for sums in frame.full.run(together(*jobs))])
+    shares = frame.survey.weight - np.array([t.weight for t in trainings])
     return np.nan_to_num(
         2 * losses / shares[:, None], nan=np.inf, posinf=np.inf
     ), shares
@@ -173,20 +173,20 @@ def _check(
         raise ArgumentError("fold_by is one column, or a^b for pairs, and needs folds.")
 
 
-def _folds(study: Study, count: int | None) -> list[Training]:
+def _folds(frame: ModelFrame, count: int | None) -> list[Training]:
     """The rows that each fold trains on."""
     if count is None:
         return []
-    keys = study.full.run(ask(FoldKeys()))["keys"]
+    keys = frame.full.run(ask(FoldKeys()))["keys"]
     if len(keys.found) < count:
-        key = study.request.inputs.fold_by
+        key = frame.options.inputs.fold_by
         what = f"groups of {key.name}" if key and key.parts else "rows"
         raise DataError(
             f"There are {len(keys.found)} {what}, too few for {count} folds. "
             "Use fewer folds."
         )
     folds = deal(keys, count)
-    sums = study.full.run(ask(FoldWeights(folds)))
+    sums = frame.full.run(ask(FoldWeights(folds)))
     return list(map(Training, folds, sums["weights"].tolist()))
 
 
@@ -194,5 +194,5 @@ def _grid(problem: Problem, alphas: int | Sequence[float]) -> np.ndarray:
     if np.ndim(alphas):
         return np.array(alphas, float)
     assert isinstance(alphas, Integral)
-    wide = len(problem.objective.free) > problem.study.survey.rows
+    wide = len(problem.objective.free) > problem.frame.survey.rows
     return first_alpha(problem) * np.geomspace(1, 1e-2 if wide else 1e-4, int(alphas))

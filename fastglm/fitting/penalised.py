@@ -10,8 +10,8 @@ import numpy as np
 
 from fastglm.families import Family, NegativeBinomial
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.starting import Guess, cold_starts, direct, warm_starts
-from fastglm.fitting.study import Study
 from fastglm.passes.objective import Objective
 from fastglm.passes.structure import Links, Obstacles, Squares
 from fastglm.passes.sweep import ask
@@ -30,15 +30,15 @@ GUARD = 1e-7
 class Problem:
     """A study's loss under penalties that differ only in their strength."""
 
-    def __init__(self, study: Study, family: Family, penalty: Penalty) -> None:
-        self.study, self.penalty = study, penalty
-        self.objective = objective_of(study, family)
+    def __init__(self, frame: ModelFrame, family: Family, penalty: Penalty) -> None:
+        self.frame, self.penalty = frame, penalty
+        self.objective = objective_of(frame, family)
         self.starts: dict[float, np.ndarray] = {}
         self.narrow = len(self.objective.free) <= MOST_NARROW
-        design, k = study.design, family.predictors
-        if study.pilot and not self.narrow:  # dozens of sweeps follow
-            study.scan.spill()
-        columns, others = design.columns, np.zeros(family.extras, int)
+        design, k = frame.design, family.predictors
+        if frame.pilot and not self.narrow:  # dozens of sweeps follow
+            frame.scan.spill()
+        columns, others = design.columns, np.zeros(family.auxiliary, int)
         self._terms = np.r_[np.tile(columns.terms, k), others - 1]
         self._strength = penalty.term_weights(design.formula)[self._terms]
         units = (
@@ -47,32 +47,34 @@ class Problem:
         self._units = np.r_[np.tile(units, k), others]
         # A penalty on log theta too slight to move it, unless it would be infinite.
         self.guard = NO_PENALTY
-        if isinstance(family, NegativeBinomial) and family.extras:
+        if isinstance(family, NegativeBinomial) and family.auxiliary:
             self.guard = Regulariser(l2=np.r_[np.zeros(len(self._terms) - 1), GUARD])
         if (limit := self._pure_free_cells()).any():
             self.objective = replace(self.objective, limits=(limit,))
 
     def _pure_free_cells(self) -> np.ndarray:
         """The direction in which the levels that no penalty holds back run off."""
-        design, family = self.study.design, self.objective.family
+        design, family = self.frame.design, self.objective.family
         free = np.zeros(design.width, bool)
-        free[design.columns.places] = self._strength[: len(design.columns.places)] == 0
+        free[design.columns.indices] = (
+            self._strength[: len(design.columns.indices)] == 0
+        )
         if not (family.can_separate and free[design.leading :].any()):
             return np.zeros(0)
-        counts = self.study.full.run(ask(Obstacles(family)))
+        counts = self.frame.full.run(ask(Obstacles(family)))
         return pure_cells(design, family, counts) * free
 
     def _deviations(self) -> np.ndarray:
         """Each column's weighted population standard deviation."""
-        study = self.study
-        gram = study.full.run(ask(Squares(study.basis, weights=True)))["squares"]
+        frame = self.frame
+        gram = frame.full.run(ask(Squares(frame.basis, weights=True)))["squares"]
         squares, sums = gram.diagonal(), gram.border()[:, 0]
         variances = (squares - sums**2 / sums[0]) / sums[0]
         rounding = 1e-14 * squares / sums[0]
-        rounding[1 : study.design.leading] += (1e-13 * study.basis.centre) ** 2
+        rounding[1 : frame.design.leading] += (1e-13 * frame.basis.centre) ** 2
         # A constant column keeps its own units, so that its coefficient is zero.
         units = np.sqrt(np.where(variances > rounding, variances, 1))
-        return units[study.design.columns.places]
+        return units[frame.design.columns.indices]
 
     def regulariser(self, alpha: float, weight: float) -> Regulariser:
         """The penalty at `alpha`, on the scale of a loss summed over this total weight."""
@@ -97,7 +99,7 @@ class Problem:
 
     def wide(self, objective: Objective, regulariser: Regulariser) -> Method:
         """The method that does without the whole Hessian."""
-        design, tolerance = self.study.design, self.study.request.tolerance
+        design, tolerance = self.frame.design, self.frame.options.tolerance
         if not regulariser.smooth:
             return WorkingSet(objective, tolerance, regulariser, design=design)
         balance = Balance(
@@ -108,7 +110,7 @@ class Problem:
             tolerance,
             regulariser,
             design=design,
-            sample=self.study.local,
+            sample=self.frame.local,
             balance=balance,
         )
 
@@ -119,7 +121,7 @@ class Problem:
         """
         from scipy import sparse
 
-        study, design = self.study, self.study.design
+        frame, design = self.frame, self.frame.design
         factors = [
             product
             for product in design.products
@@ -133,7 +135,7 @@ class Problem:
         ]
         split = tuple(combinations(factors, 2))
         for sweeper in filter(
-            None, (study.pilot, study.full)
+            None, (frame.pilot, frame.full)
         ):  # the pilot rules most out
             forests = sweeper.run(ask(Links(split))) if split else {}
             found = {}
@@ -155,7 +157,7 @@ class Problem:
     def estimate(self, solution: Solution) -> Estimate:
         """The result, which counts the coefficients that are not zero."""
         predictor = self.objective.predictor(solution.b)
-        if getattr(predictor.family, "symmetric", False) and self.study.design.constant:
+        if getattr(predictor.family, "symmetric", False) and self.frame.design.constant:
             plain = predictor.basis.to_plain(predictor.coefficients)
             predictor.coefficients[:, 0] -= plain[:, 0].mean()  # any shift fits as well
         rank = int(np.count_nonzero(predictor.coefficients))
@@ -168,21 +170,21 @@ class Problem:
 
 
 def solve(
-    study: Study, family: Family, riders: Riders, guess: Guess | None
+    frame: ModelFrame, family: Family, riders: Riders, guess: Guess | None
 ) -> Estimate:
     """Minimise the loss plus the request's penalty."""
-    assert study.request.penalty is not None
-    problem = Problem(study, family, study.request.penalty)
+    assert frame.options.penalty is not None
+    problem = Problem(frame, family, frame.options.penalty)
     objective = problem.objective
-    regulariser = problem.regulariser(problem.penalty.alpha, study.survey.weight)
+    regulariser = problem.regulariser(problem.penalty.alpha, frame.survey.weight)
     method: Method
     starts: Iterator[np.ndarray]
     if problem.narrow:
         method, starts = direct(
-            study, objective, study.request.tolerance, regulariser, guess
+            frame, objective, frame.options.tolerance, regulariser, guess
         )
     else:
         method = problem.wide(objective, regulariser)
-        starts = warm_starts(study, objective, cold_starts(study, objective), guess)
+        starts = warm_starts(frame, objective, cold_starts(frame, objective), guess)
     job = newton(method, starts, None, riders.remember("fit", objective))
     return problem.estimate(riders.run(family, job)[0])

@@ -10,7 +10,7 @@ import numpy as np
 from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.errors import ConvergenceError
-from fastglm.fitting.study import Study
+from fastglm.fitting.frame import ModelFrame
 from fastglm.kernels.block import add_transposed
 from fastglm.model.state import State
 from fastglm.passes.derivatives import add_curvature, weighted
@@ -38,7 +38,7 @@ class Guess:
     """
 
     plain: np.ndarray
-    extras: np.ndarray | None = None
+    auxiliary: np.ndarray | None = None
     trusted: bool = False
 
     @classmethod
@@ -46,14 +46,14 @@ class Guess:
         """The trusted guess that resumes a fit of these rows from `b`."""
         predictor = objective.predictor(b)
         plain = objective.basis.to_plain(predictor.coefficients)
-        return cls(plain, predictor.extras, trusted=True)
+        return cls(plain, predictor.auxiliary, trusted=True)
 
     def start(self, objective: Objective, default: np.ndarray) -> np.ndarray:
         """The free parameters, with those that are not known from `default`."""
-        extras = objective.predictor(default).extras
-        if self.extras is not None and len(self.extras) == len(extras):
-            extras = self.extras
-        return objective.parameters(objective.basis.to_working(self.plain), extras)
+        auxiliary = objective.predictor(default).auxiliary
+        if self.auxiliary is not None and len(self.auxiliary) == len(auxiliary):
+            auxiliary = self.auxiliary
+        return objective.parameters(objective.basis.to_working(self.plain), auxiliary)
 
 
 def matched(earlier: State, design: Design, predictors: int) -> Guess | None:
@@ -61,10 +61,10 @@ def matched(earlier: State, design: Design, predictors: int) -> Guess | None:
     if earlier.predictor.family.predictors != predictors:
         return None
     old, plain = earlier.design, np.zeros((predictors, design.width))
-    places = dict(zip(old.columns.names, old.columns.places))
-    for name, place in zip(design.columns.names, design.columns.places):
-        if name in places:
-            plain[:, place] = earlier.plain[:, places[name]]
+    indices = dict(zip(old.columns.names, old.columns.indices))
+    for name, place in zip(design.columns.names, design.columns.indices):
+        if name in indices:
+            plain[:, place] = earlier.plain[:, indices[name]]
     plain[:, 0] = earlier.plain[:, 0] * design.constant
     effects = {old.factors[p.factors[0]].variable.name: p for p in old.absorbed}
     for effect in design.absorbed:
@@ -74,7 +74,7 @@ def matched(earlier: State, design: Design, predictors: int) -> Guess | None:
             plain[:, effect.span] = earlier.plain[:, before.span][:, codes] * (
                 codes >= 0
             )
-    return Guess(np.nan_to_num(plain), earlier.predictor.extras)
+    return Guess(np.nan_to_num(plain), earlier.predictor.auxiliary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +93,16 @@ class _Projection:
         add_transposed(block, target, sums.zeros("target", (len(target), block.width)))
 
 
-def cold_starts(study: Study, objective: Objective) -> Iterator[np.ndarray]:
+def cold_starts(frame: ModelFrame, objective: Objective) -> Iterator[np.ndarray]:
     """Starts that need no earlier fit, the likeliest to give valid means first."""
     family, k = objective.family, objective.family.predictors
-    y, offset, weight, _ = study.design.recipe.outcome(study.sample, family)
+    y, offset, weight, _ = frame.design.layout.outcome(frame.sample, family)
     share = weighted(np.ones(y.shape[1]), weight)
     mean = y @ share / share.sum()
     values = family.start(mean, (y - mean[:, None]) ** 2 @ share / share.sum())
-    eta, extras = values[:k], values[k:]
+    eta, auxiliary = values[:k], values[k:]
     coefficients = np.zeros((k, objective.width))
-    if study.design.constant:
+    if frame.design.constant:
         shifts = (
             [0.0] if offset is None else [offset.mean(), offset.min(), offset.max()]
         )
@@ -111,7 +111,7 @@ def cold_starts(study: Study, objective: Objective) -> Iterator[np.ndarray]:
             shifts[0] = top + math.log(np.exp(offset - top) @ share / share.sum())
         for shift in shifts:
             coefficients[:, 0] = eta - shift
-            yield objective.parameters(coefficients, extras)
+            yield objective.parameters(coefficients, auxiliary)
     targets: list[Callable[[View], np.ndarray]] = [lambda view: eta[:, None]]
     if y.shape[0] == 1:  # as R starts, from the responses pulled toward their mean
         targets.append(lambda view: family.function.forward((view.y + mean) / 2))
@@ -119,13 +119,13 @@ def cold_starts(study: Study, objective: Objective) -> Iterator[np.ndarray]:
         objective.free[objective.free < coefficients.size] % objective.width
     )
     for target in targets * (objective.width <= _MOST_PROJECTED):
-        sums = study.local.run(
+        sums = frame.local.run(
             ask(_Projection(objective.basis, objective.width, target))
         )
         factor = factorise(sums["squares"].matrix()[np.ix_(columns, columns)])
         coefficients[:, columns] = factor.solve(sums["target"][:, columns])
-        yield objective.parameters(coefficients, extras)
-    yield objective.parameters(0 * np.nan_to_num(coefficients), extras)
+        yield objective.parameters(coefficients, auxiliary)
+    yield objective.parameters(0 * np.nan_to_num(coefficients), auxiliary)
 
 
 def first_valid(
@@ -137,17 +137,17 @@ def first_valid(
 
 
 def fit_pilot(
-    study: Study,
+    frame: ModelFrame,
     objective: Objective,
     penalty: Regulariser = NO_PENALTY,
     warm: Sequence[np.ndarray] = (),
 ) -> Solution | None:
     """The pilot's optimum, roughly, unless it has none."""
-    starts = chain(warm, cold_starts(study, objective))
+    starts = chain(warm, cold_starts(frame, objective))
     try:
         if objective.family.quadratic:
-            return study.local.run(newton(Direct(objective, ROUGH, penalty), starts))
-        if not (first := first_valid(study.local, objective, starts, True)):
+            return frame.local.run(newton(Direct(objective, ROUGH, penalty), starts))
+        if not (first := first_valid(frame.local, objective, starts, True)):
             return None
         stiff = Shifted.of(objective, first.b, 0 * first.b, STIFFENING * first.expected)
         method = Direct(
@@ -156,45 +156,45 @@ def fit_pilot(
             penalty,
             None,
             first.expected,
-            study.saves(2.5, 1),
+            frame.saves(2.5, 1),
             exact_next=False,
             cold=not warm,
         )
-        return study.local.run(newton(method, [first.b], steps=40))
+        return frame.local.run(newton(method, [first.b], steps=40))
     except ConvergenceError:
         return None
 
 
 def direct(
-    study: Study,
+    frame: ModelFrame,
     objective: Objective,
     tolerance: Tolerance,
     penalty: Regulariser = NO_PENALTY,
     guess: Guess | None = None,
 ) -> tuple[Direct, Iterator[np.ndarray]]:
     """The method for a fit that forms its Hessian, and its starts."""
-    cold = cold_starts(study, objective)
-    if not (fitted := fit_pilot(study, objective, penalty) if study.pilot else None):
+    cold = cold_starts(frame, objective)
+    if not (fitted := fit_pilot(frame, objective, penalty) if frame.pilot else None):
         method = Direct(objective, tolerance, penalty, cold=guess is None)
-        return method, warm_starts(study, objective, cold, guess)
-    sampling = len(fitted.b) / len(study.sample)
+        return method, warm_starts(frame, objective, cold, guess)
+    sampling = len(fitted.b) / len(frame.sample)
     # Each step by the pilot's Hessian leaves about this share of the distance, and such
     # steps stand in for two exact Hessians.
     contraction = min(2 * math.sqrt(sampling), 0.9)
     steps = 1 + math.log(1e-4) / math.log(contraction) if sampling else 0
     lazy = (
-        study.scan.cached and not objective.family.quadratic and study.saves(steps, 2)
+        frame.scan.cached and not objective.family.quadratic and frame.saves(steps, 2)
     )
     method = Direct(
-        objective, tolerance, penalty, study.pilot, fitted.point.observed, lazy
+        objective, tolerance, penalty, frame.pilot, fitted.point.observed, lazy
     )
     method.exact_next, method.contraction = not lazy, min(contraction, 0.3)
     safe = next(cold)
     starts = [safe + share * (fitted.b - safe) for share in (1, 0.8, 0.4, 0)]
     if guess:
         # The true optimum's loss on the pilot exceeds the pilot's best by about this.
-        noise = sampling * study.survey.rows * objective.dispersion(fitted.point)
-        point = study.local.run(objective.at(guess.start(objective, fitted.b)))
+        noise = sampling * frame.survey.rows * objective.dispersion(fitted.point)
+        point = frame.local.run(objective.at(guess.start(objective, fitted.b)))
         excess = (
             point.loss + penalty.value(point.b) - fitted.loss - penalty.value(fitted.b)
         )
@@ -205,7 +205,10 @@ def direct(
 
 
 def warm_starts(
-    study: Study, objective: Objective, cold: Iterator[np.ndarray], guess: Guess | None
+    frame: ModelFrame,
+    objective: Objective,
+    cold: Iterator[np.ndarray],
+    guess: Guess | None,
 ) -> Iterator[np.ndarray]:
     """The cold starts, after the guess if that fits the pilot better."""
     if guess is None:
@@ -214,5 +217,5 @@ def warm_starts(
     warm = guess.start(objective, first)
     if guess.trusted:
         return chain([warm, first], cold)
-    near, far = (study.local.run(objective.at(b)) for b in (warm, first))
+    near, far = (frame.local.run(objective.at(b)) for b in (warm, first))
     return chain([warm] * (near.valid and not far.loss < near.loss), [first], cold)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fastglm.families import Family
 from fastglm.fitting.estimate import Estimate, Riders, objective_of
+from fastglm.fitting.frame import ModelFrame
 from fastglm.fitting.starting import Guess, direct
-from fastglm.fitting.study import Study
 from fastglm.passes.sweep import Job
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.covariance import Bread
@@ -20,29 +20,29 @@ class _MisledError(Exception):
         self.structure = structure
 
 
-def _verify(study: Study, family: Family, assumed: Structure) -> Job[None]:
-    structure = yield from analyse(study.design, family, study.basis)
+def _verify(frame: ModelFrame, family: Family, assumed: Structure) -> Job[None]:
+    structure = yield from analyse(frame.design, family, frame.basis)
     if not structure.agrees(assumed):
         raise _MisledError(structure)
 
 
 def solve(
-    study: Study, family: Family, riders: Riders, guess: Guess | None
+    frame: ModelFrame, family: Family, riders: Riders, guess: Guess | None
 ) -> Estimate:
     """Fit the columns that have an estimate, which may take several tries to find.
 
     What the pilot can tell apart, all the rows can. So only its aliased and separated
     columns need checking, and that rides on the first passes.
     """
-    design = study.design
-    structure = study.local.run(analyse(design, family, study.basis))
-    doubtful = bool(study.pilot and (structure.aliased or structure.limits))
+    design = frame.design
+    structure = frame.local.run(analyse(design, family, frame.basis))
+    doubtful = bool(frame.pilot and (structure.aliased or structure.limits))
     sharp = False
     while True:
         objective = objective_of(
-            study, family, structure.basis, structure.free, structure.limits
+            frame, family, structure.basis, structure.free, structure.limits
         )
-        method, starts = direct(study, objective, study.request.tolerance, guess=guess)
+        method, starts = direct(frame, objective, frame.options.tolerance, guess=guess)
         job = newton(
             method,
             starts,
@@ -50,7 +50,7 @@ def solve(
             riders.remember("fit", objective),
         )
         try:
-            checks = [_verify(study, family, structure)] * doubtful
+            checks = [_verify(frame, family, structure)] * doubtful
             solution = riders.run(family, job, *checks)[0]
             factor = factorise(solution.point.expected)
             if sharp or not (basis := sharpened(design, objective, factor)):
@@ -61,7 +61,7 @@ def solve(
             structure = error.structure
         except SeparatedError as error:
             found = replace(structure, limits=(*structure.limits, error.limit))
-            structure = study.full.run(analyse(design, family, study.basis, found))
+            structure = frame.full.run(analyse(design, family, frame.basis, found))
         doubtful = False
     rank = family.predictors * (len(design.columns.names) - len(structure.aliased))
     bread = Bread(objective.free, factor.inverse())

@@ -31,7 +31,7 @@ def recode(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
 def favour_rare(
     cells: np.ndarray,
     classes: np.ndarray,
-    boost: np.ndarray,
+    sampling_weight: np.ndarray,
     counts: np.ndarray,
     quota: float,
     chance: np.ndarray,
@@ -43,7 +43,7 @@ def favour_rare(
     one row in `stride` is counted, and a cell that this misses keeps all its rows.
     """
     for r in range(0, len(cells), stride):
-        counts[cells[r], classes[r]] += stride * boost[r]
+        counts[cells[r], classes[r]] += stride * sampling_weight[r]
     for i in range(counts.shape[0]):
         for j in range(counts.shape[1]):
             counts[i, j] = quota / counts[i, j]

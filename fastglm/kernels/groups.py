@@ -54,19 +54,19 @@ def _number(
 
 def grouped(groups: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Where each row goes when rows are sorted by group, and where each group starts."""
-    places, starts = np.empty(len(groups), np.uint32), np.zeros(count + 2, np.intp)
-    _counting_sort(groups, starts, places)
-    return places, starts[:-1]
+    indices, starts = np.empty(len(groups), np.uint32), np.zeros(count + 2, np.intp)
+    _counting_sort(groups, starts, indices)
+    return indices, starts[:-1]
 
 
 @kernel
-def _counting_sort(groups: np.ndarray, starts: np.ndarray, places: np.ndarray) -> None:
+def _counting_sort(groups: np.ndarray, starts: np.ndarray, indices: np.ndarray) -> None:
     for r in range(len(groups)):
         starts[groups[r] + 2] += 1
     for g in range(2, len(starts)):
         starts[g] += starts[g - 1]
     for r in range(len(groups)):
-        places[r] = starts[groups[r] + 1]
+        indices[r] = starts[groups[r] + 1]
         starts[groups[r] + 1] += 1
 
 
@@ -101,7 +101,7 @@ def _add_by_group(
 
 
 def packed(
-    block: Block, score: np.ndarray, places: np.ndarray
+    block: Block, score: np.ndarray, indices: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's `score * x` in the row `places[r]`: its values, and its sparse columns.
 
@@ -110,7 +110,7 @@ def packed(
     valued = int((block.slots[:, 2] >= 0).sum())
     values = np.empty((block.rows, 1 + len(block.dense) + valued))
     columns = np.empty((block.rows, len(block.slots)), np.uint16)
-    _pack(*block[:6], np.ascontiguousarray(score), places, values, columns)
+    _pack(*block[:6], np.ascontiguousarray(score), indices, values, columns)
     return values, columns
 
 
@@ -123,13 +123,13 @@ def _pack(
     slots: np.ndarray,
     start: int,
     score: np.ndarray,
-    places: np.ndarray,
+    indices: np.ndarray,
     values: np.ndarray,
     columns: np.ndarray,
 ) -> None:
     shift = values.shape[1] - len(slots)
     for r in range(len(score)):
-        to, u, i = places[r], score[r], start + r
+        to, u, i = indices[r], score[r], start + r
         values[to, 0] = u
         for j in range(len(dense)):
             values[to, 1 + j] = u * (numbers[dense[j], i] - centre[j])

@@ -81,7 +81,7 @@ class Model:
     @property
     def family(self) -> Family:
         """The family, with its `link` and any estimated `theta` or `precision`."""
-        return self.state.predictor.family.fitted(self.state.predictor.extras)
+        return self.state.predictor.family.fitted(self.state.predictor.auxiliary)
 
     @property
     def classes(self) -> list[Any]:

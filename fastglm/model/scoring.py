@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastglm.design.layout import ABSORBED, Inputs, VariableLayout
 from fastglm.design.matrix import Design
 from fastglm.design.reading import Reading, read
-from fastglm.design.recipe import ABSORBED, Inputs, Recipe
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, DataError, FitWarning, choose
@@ -41,16 +41,16 @@ class Matched(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """Scores batches, in any process. `recipe` says what is read from them."""
+    """Scores batches, in any process. `layout` says what is read from them."""
 
     design: Design
     predictor: Predictor
-    recipe: Recipe
+    layout: VariableLayout
     unseen: str
 
     def match(self, batch: Batch) -> Matched:
         """Read a batch, and deal with the levels that the fit did not see."""
-        reading = read(batch, self.recipe)
+        reading = read(batch, self.layout)
         rows, count = self.design.settle(reading.rows), batch.table.num_rows
         positions = np.arange(count) if reading.kept is None else reading.kept
         counts = Counter(rows=count, missing=reading.dropped["missing"], unseen=0)
@@ -78,7 +78,7 @@ class Scorer:
         for at, (factor, labels) in enumerate(zip(self.design.factors, rows.labels)):
             new = factor.codes(labels) < 0
             if new.any() and (mask := new[rows.codes[at]]).any():
-                response = self.recipe.labelled and at == len(rows.labels) - 1
+                response = self.layout.labelled and at == len(rows.labels) - 1
                 if self.unseen == "error" or response:
                     row = int(np.argmax(mask))
                     level = factor.spell(labels[int(rows.codes[at, row])].as_py())
@@ -105,7 +105,7 @@ class Scorer:
 
     def eta(self, rows: Rows, block: Block) -> np.ndarray:
         """The linear predictors, a row for each."""
-        return self.predictor.eta(block, self.recipe.offset(rows))
+        return self.predictor.eta(block, self.layout.offset(rows))
 
     def mean(self, rows: Rows, block: Block) -> np.ndarray:
         """The predicted response, a row for each class."""
@@ -138,7 +138,7 @@ def open_scorer(
 
     The batches also hold the columns in `more`, and keep those in `verbatim`.
     """
-    design, fitted = state.design, state.design.recipe
+    design, fitted = state.design, state.design.layout
     inputs = inputs or Inputs(design.formula)
     source = open_source(
         data,
@@ -156,9 +156,9 @@ def open_scorer(
                 f"{name} held {then} in the fit, but holds {now} in {source.name}. "
                 "Convert it, so that values match."
             )
-    recipe = Recipe(inputs, {**source.kinds, **fitted.kinds}, fitted.breaks)
+    layout = VariableLayout(inputs, {**source.kinds, **fitted.kinds}, fitted.breaks)
     return Scorer(
-        design, state.predictor, recipe, choose("unseen", unseen, UNSEEN)
+        design, state.predictor, layout, choose("unseen", unseen, UNSEEN)
     ), source
 
 
@@ -170,7 +170,7 @@ def _same_labels(design: Design, name: str, inputs: Inputs) -> bool:
     """Whether a column is only a factor of numbers, which a dictionary may or may not hold."""
     factors = [f for f in design.factors if name in columns(f.variable.expr)]
     numeric = all(kind_of(factor.labels.type) != "text" for factor in factors)
-    coded = design.recipe.kinds[name] == "text"  # a dictionary, so never computed on
+    coded = design.layout.kinds[name] == "text"  # a dictionary, so never computed on
     return bool(factors) and numeric and (coded or name in inputs.label_columns)
 
 

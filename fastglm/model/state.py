@@ -63,13 +63,13 @@ class State:
         """The classes as the response spells them; none unless the response has any."""
         design, family = self.design, self.predictor.family
         response = design.formula.response
-        if design.recipe.labelled:
+        if design.layout.labelled:
             return design.factors[-1].labels.to_pylist()
         if family.columns[1] > 2:
             return [variable.name for variable in response]
         if not family.counts_trials:
             return []
-        boolean = len(response) == 1 and design.recipe.kind(response[0]) == "boolean"
+        boolean = len(response) == 1 and design.layout.kind(response[0]) == "boolean"
         return [False, True] if boolean else [0, 1]
 
     @property
@@ -78,10 +78,10 @@ class State:
         return self.predictor.family.columns[1] > 2
 
     @cached_property
-    def places(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
         """The named coefficients' places among the parameters, by predictor."""
         starts = np.arange(self.predictor.family.predictors) * self.design.width
-        return (starts[:, None] + self.design.columns.places).ravel()
+        return (starts[:, None] + self.design.columns.indices).ravel()
 
     @cached_property
     def plain(self) -> np.ndarray:
@@ -91,16 +91,16 @@ class State:
     @cached_property
     def undefined(self) -> np.ndarray:
         """Which named coefficients are aliased or separated."""
-        aliased = np.isin(self.places % self.design.width, self.aliased)
-        return aliased | np.isin(self.places, list(self.separated))
+        aliased = np.isin(self.indices % self.design.width, self.aliased)
+        return aliased | np.isin(self.indices, list(self.separated))
 
     @cached_property
     def estimates(self) -> np.ndarray:
         """The named coefficients."""
         every = self.plain.flatten()
-        every[self.places[self.undefined]] = np.nan
+        every[self.indices[self.undefined]] = np.nan
         every[list(self.separated)] = list(self.separated.values())
-        return every[self.places]
+        return every[self.indices]
 
     @cached_property
     def variances(self) -> np.ndarray | None:
@@ -108,21 +108,21 @@ class State:
         if self.covariance is None:
             return None
         shape, basis = self.predictor.coefficients.shape, self.predictor.basis
-        own = self.covariance.places < math.prod(shape)  # not the global parameters
-        places, matrix = (
-            self.covariance.places[own],
+        own = self.covariance.indices < math.prod(shape)  # not the global parameters
+        indices, matrix = (
+            self.covariance.indices[own],
             self.covariance.matrix[own][:, own],
         )
         for _ in range(2):  # T V T', a side at a time, a few rows at a time
             step, parts = (
                 max(2**22 // math.prod(shape), 1),
-                [np.zeros((0, len(self.places)))],
+                [np.zeros((0, len(self.indices)))],
             )
             for at in range(0, len(matrix), step):
                 rows = np.zeros((len(matrix[at : at + step]), math.prod(shape)))
-                rows[:, places] = matrix[at : at + step]
+                rows[:, indices] = matrix[at : at + step]
                 plain = basis.to_plain(rows.reshape(-1, *shape)).reshape(rows.shape)
-                parts.append(plain[:, self.places])
+                parts.append(plain[:, self.indices])
             matrix = np.vstack(parts).T
         matrix[self.undefined], matrix[:, self.undefined] = np.nan, np.nan
         return matrix
@@ -131,6 +131,6 @@ class State:
     def errors(self) -> np.ndarray:
         """The standard errors of the named coefficients; NaN where there is none."""
         if self.variances is None:
-            return np.full(len(self.places), np.nan)
+            return np.full(len(self.indices), np.nan)
         variances = self.variances.diagonal()
         return np.sqrt(np.where(variances >= 0, variances, np.nan))

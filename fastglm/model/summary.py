@@ -68,7 +68,7 @@ class Summary:
 
     def heading(self) -> list[str]:
         model, state = self._model, self._state
-        inputs, covariance = state.design.recipe.inputs, state.covariance
+        inputs, covariance = state.design.layout.inputs, state.covariance
         formula = " ".join(model.formula.split())
         rows = _count(model.nobs) + "".join(
             f"; {n:,} dropped ({why})" for why, n in model.dropped.items()
@@ -85,7 +85,7 @@ class Summary:
             ),
             "Covariance": covariance and covariance.kind,
         }
-        if state.design.recipe.labelled and not state.several:
+        if state.design.layout.labelled and not state.several:
             facts["Family"] = f"{facts['Family']}; success is {state.classes[1]!r}"
         if covariance and covariance.clusters:
             keys = (

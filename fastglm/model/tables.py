@@ -97,7 +97,7 @@ def relativities(state: State, level: float) -> pd.DataFrame:
     design, reach = state.design, critical_value(state, level)
     # A level without a coefficient is the reference, which is exactly 1.
     values = np.zeros((2, state.predictor.coefficients.size))
-    values[:, state.places] = state.estimates, state.errors
+    values[:, state.indices] = state.estimates, state.errors
     parts = []
     for predictor, (estimates, errors) in enumerate(
         zip(*values.reshape(2, -1, design.width))

@@ -65,7 +65,7 @@ class Fold(NamedTuple):
 class Subset:
     """Some columns of a design, as blocks of their own with the others merged away.
 
-    `places` holds where each of the columns stands in the smaller block.
+    `indices` holds where each of the columns stands in the smaller block.
     """
 
     def __init__(self, design: Design, columns: np.ndarray) -> None:
@@ -74,7 +74,7 @@ class Subset:
         # One spare column at the end takes every sparse entry that is not wanted.
         self._table = np.full(design.width, len(kept), np.uint32)
         self._table[kept] = np.arange(len(kept))
-        self.places, self.width = self._table[columns].astype(np.intp), len(kept) + 1
+        self.indices, self.width = self._table[columns].astype(np.intp), len(kept) + 1
 
     def apply(self, block: Block) -> Block:
         """The smaller block."""
@@ -95,7 +95,7 @@ def row_terms(predictor: Predictor, view: View) -> tuple[Block, RowTerms]:
     """A view's block in working columns, and its rows' terms."""
     block = view.block(predictor.basis, predictor.width)
     eta = predictor.eta(block, view.offset)
-    return block, predictor.family.terms(view.y, eta, predictor.extras)
+    return block, predictor.family.terms(view.y, eta, predictor.auxiliary)
 
 
 def add_slopes(sums: Sums, name: str, block: Block, rows: np.ndarray, k: int) -> None:
@@ -123,16 +123,16 @@ def add_curvature(
         add_transposed(block, rows[own:], border)
 
 
-def assembled(sums: Sums, name: str, k: int, extras: int = 0) -> np.ndarray:
+def assembled(sums: Sums, name: str, k: int, auxiliary: int = 0) -> np.ndarray:
     """The matrix that `add_curvature` summed, predictor by predictor."""
     gram = sums[name]
-    if k == 1 and not extras:
+    if k == 1 and not auxiliary:
         return gram.matrix()
     width = len(gram.diagonal())
     spans = [slice(a * width, (a + 1) * width) for a in range(k)]
-    spans += [slice(k * width + a, k * width + a + 1) for a in range(extras)]
+    spans += [slice(k * width + a, k * width + a + 1) for a in range(auxiliary)]
     out = np.empty((spans[-1].stop,) * 2)
-    for at, (a, b) in enumerate(pairs(k + extras)):
+    for at, (a, b) in enumerate(pairs(k + auxiliary)):
         if a < k:
             part = gram.matrix(at)
         else:
@@ -165,7 +165,7 @@ class Derivatives:
         if self.fold:
             weight = self.fold.weights(view)[0]
         sums.add("loss", total(terms.loss(), weight))
-        slopes = weighted(terms.slope, weight)
+        slopes = weighted(terms.gradient, weight)
         add_slopes(sums, "gradient", block, slopes, family.predictors)
         if terms.pearson and (self.curvatures or family.estimates_dispersion):
             sums.add("pearson", total(terms.pearson(), weight))
@@ -222,7 +222,7 @@ class Drift:
         """Add one view's share."""
         block = view.block(self.before.basis, self.before.width)
         old, new = (
-            at.family.stiffness(view.y, at.eta(block, view.offset), at.extras)
+            at.family.stiffness(view.y, at.eta(block, view.offset), at.auxiliary)
             for at in (self.before, self.after)
         )
         # Rows at a limit, or as good as at one, weigh nothing before or after.

@@ -49,7 +49,7 @@ class Scores:
     def of(self, view: View) -> tuple[Block, np.ndarray]:
         """The columns, and the weighted slope by each parameter of the family."""
         block, terms = row_terms(self.predictor, view)
-        slopes = weighted(terms.slope, view.weight)
+        slopes = weighted(terms.gradient, view.weight)
         if self.projection is None:
             return block, slopes
         size, none = len(self.projection), block.slots[:0]
@@ -139,8 +139,8 @@ class _Clusters:
                 )
 
     def _flush(self, way: int, table: _Table) -> Iterator[tuple[int, Record]]:
-        places, starts = self._order(table.groups.keys)
-        arrays = (_placed(x, places) for x in (table.groups.keys, table.sums))
+        indices, starts = self._order(table.groups.keys)
+        arrays = (_placed(x, indices) for x in (table.groups.keys, table.sums))
         return self._records(way, starts, *arrays)
 
     def deal(self, items: Iterator[Rows]) -> Iterator[tuple[int, Record]]:
@@ -156,9 +156,9 @@ class _Clusters:
             for at, way in enumerate(self.ways):
                 keys = _keys(view.rows, way)
                 if self.packs[at]:
-                    places, starts = self._order(keys)
-                    rows = packed(block, slopes[0], places)
-                    yield from self._records(at, starts, _placed(keys, places), *rows)
+                    indices, starts = self._order(keys)
+                    rows = packed(block, slopes[0], indices)
+                    yield from self._records(at, starts, _placed(keys, indices), *rows)
                     continue
                 tables[at].add(keys, block, slopes, family.predictors)
                 if tables[at].sums.nbytes > TABLE_BYTES:
@@ -176,8 +176,8 @@ class _Clusters:
         )
         if self.packs[way]:
             keys, values, columns = map(np.concatenate, list(zip(*records))[1:])
-            places, starts = grouped(table.number(keys), table.groups.count)
-            order = _placed(np.arange(len(keys), dtype=np.uint32), places)
+            indices, starts = grouped(table.number(keys), table.groups.count)
+            order = _placed(np.arange(len(keys), dtype=np.uint32), indices)
             half = np.zeros((self.size, self.size))
             add_outer_products(
                 values, columns, order, starts, self.design.leading, half
@@ -191,9 +191,9 @@ class _Clusters:
         return [Sums({f"meat {way}": meat, f"count {way}": table.groups.count})]
 
 
-def _placed(array: np.ndarray, places: np.ndarray) -> np.ndarray:
+def _placed(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
     out = np.empty_like(array)
-    out[places] = array
+    out[indices] = array
     return out
 
 
@@ -213,10 +213,10 @@ def cluster_meats(
     The `sample` of the `rows` tells whether clusters are few enough to sum in each part.
     """
     design, family = sweeper.design, scores.predictor.family
-    count = len(design.recipe.inputs.clusters)
+    count = len(design.layout.inputs.clusters)
     ways = tuple(w for n in range(count) for w in combinations(range(count), n + 1))
-    extras = family.extras if scores.projection is None else 0
-    size = family.predictors * scores.width + extras
+    auxiliary = family.auxiliary if scores.projection is None else 0
+    size = family.predictors * scores.width + auxiliary
     sparse = scores.projection is None and design.leading < design.width == size
     packs, most = [], 0.0
     for way in ways:

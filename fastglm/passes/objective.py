@@ -59,11 +59,11 @@ class Objective:
     fold: Selection | None = None
 
     @classmethod
-    def places(cls, family: Family, width: int, columns: np.ndarray) -> np.ndarray:
+    def indices(cls, family: Family, width: int, columns: np.ndarray) -> np.ndarray:
         """The places of these columns in every predictor, and of the global parameters."""
         k = family.predictors
         own = (np.arange(k)[:, None] * width + columns).ravel()
-        return np.concatenate([own, k * width + np.arange(family.extras)])
+        return np.concatenate([own, k * width + np.arange(family.auxiliary)])
 
     @cached_property
     def curvatures(self) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Objective:
 
     def spread(self, b: np.ndarray) -> np.ndarray:
         """Free parameters among all, along the last axis."""
-        size = self.family.predictors * self.width + self.family.extras
+        size = self.family.predictors * self.width + self.family.auxiliary
         out = np.zeros((*b.shape[:-1], size))
         out[..., self.free] = b
         return out
@@ -86,9 +86,9 @@ class Objective:
             self.family, self.basis, coefficients, every[size:], self.limits
         )
 
-    def parameters(self, coefficients: np.ndarray, extras: np.ndarray) -> np.ndarray:
+    def parameters(self, coefficients: np.ndarray, auxiliary: np.ndarray) -> np.ndarray:
         """The inverse of `predictor`."""
-        return np.concatenate([coefficients.ravel(), extras])[self.free]
+        return np.concatenate([coefficients.ravel(), auxiliary])[self.free]
 
     def _point(self, b: np.ndarray, query: Derivatives) -> Job[Point]:
         sums = yield from ask(query)
@@ -104,21 +104,21 @@ class Objective:
         matrices = [self._matrix(point.sums, name, self.free) for name in names]
         return replace(point, exact=True, observed=matrices[0], expected=matrices[-1])
 
-    def _matrix(self, sums: Sums, name: str, places: np.ndarray) -> np.ndarray:
-        matrix = assembled(sums, name, self.family.predictors, self.family.extras)
+    def _matrix(self, sums: Sums, name: str, indices: np.ndarray) -> np.ndarray:
+        matrix = assembled(sums, name, self.family.predictors, self.family.auxiliary)
         del sums[name]
-        return matrix.take(places, axis=0).take(places, axis=1)
+        return matrix.take(indices, axis=0).take(indices, axis=1)
 
     def outline(self, b: np.ndarray) -> Job[Point]:
         """The loss and gradient, with the cheap part of the expected Hessian in `sums`."""
         query = Derivatives(self.predictor(b), ("expected",), False, fold=self.fold)
         return self._point(b, query)
 
-    def corner(self, b: np.ndarray, subset: Subset, places: np.ndarray) -> Job[Point]:
-        """Like `at`, with the Hessians at these `places` of a subset of the columns."""
+    def corner(self, b: np.ndarray, subset: Subset, indices: np.ndarray) -> Job[Point]:
+        """Like `at`, with the Hessians at these `indices` of a subset of the columns."""
         query = Derivatives(self.predictor(b), self.curvatures, True, subset, self.fold)
         point = yield from self._point(b, query)
-        matrices = [self._matrix(point.sums, name, places) for name in self.curvatures]
+        matrices = [self._matrix(point.sums, name, indices) for name in self.curvatures]
         return replace(point, exact=True, observed=matrices[0], expected=matrices[-1])
 
     def times(
@@ -136,7 +136,9 @@ class Objective:
         before, after = self.predictor(b), self.predictor(b + step)
         sums = yield from ask(Drift(before, after))
         return float(
-            np.max(np.abs(after.extras - before.extras), initial=sums["max drift"])
+            np.max(
+                np.abs(after.auxiliary - before.auxiliary), initial=sums["max drift"]
+            )
         )
 
     def dispersion(self, point: Point, change: float = 0.0) -> float:

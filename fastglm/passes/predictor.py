@@ -19,7 +19,7 @@ class Predictor:
     family: Family
     basis: Basis
     coefficients: np.ndarray
-    extras: np.ndarray
+    auxiliary: np.ndarray
     limits: tuple[np.ndarray, ...] = ()
 
     @property

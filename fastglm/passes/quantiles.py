@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastglm.design.curves import Curve
-from fastglm.design.recipe import Recipe
+from fastglm.design.layout import VariableLayout
 from fastglm.design.rows import Rows
 from fastglm.engine import Scan, Split
 from fastglm.passes.sweep import Sums, combine
@@ -77,7 +77,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class _Read:
-    recipe: Recipe
+    layout: VariableLayout
     ranged: tuple[int, ...]
     brackets: tuple[Bracket, ...]
     curves: Mapping[int, Curve]
@@ -87,7 +87,7 @@ class _Read:
         sums = Sums()
         for rows in (piece for item in items for piece in item.pieces(2**16)):
             numbers = rows.numbers[:, rows.window]
-            counts = np.ones(len(rows)) * self.recipe.weights(rows).frequency
+            counts = np.ones(len(rows)) * self.layout.weights(rows).frequency
             sums.add("count", counts.sum())
             for row in self.ranged:
                 sums.add(
@@ -110,11 +110,11 @@ class _Read:
 
 
 def _first_brackets(
-    pilot: Rows, recipe: Recipe, row: int, levels: np.ndarray
+    pilot: Rows, layout: VariableLayout, row: int, levels: np.ndarray
 ) -> list[Bracket]:
     """Five standard errors of the pilot's rank on either side of each quantile."""
-    weight = np.ones(len(pilot)) * recipe.weights(pilot).frequency
-    weight *= 1 if pilot.boost is None else pilot.boost
+    weight = np.ones(len(pilot)) * layout.weights(pilot).frequency
+    weight *= 1 if pilot.sampling_weight is None else pilot.sampling_weight
     order = np.argsort(pilot.numbers[row])
     x, ranks = pilot.numbers[row][order], np.cumsum(weight[order]) / weight.sum()
     effective = weight.sum() ** 2 / (weight**2).sum()
@@ -149,7 +149,7 @@ class Learned(NamedTuple):
 
 def learn(
     store: Scan | Split,
-    recipe: Recipe,
+    layout: VariableLayout,
     pilot: Rows,
     levels: Mapping[int, np.ndarray],
     curves: Mapping[int, Curve],
@@ -161,10 +161,10 @@ def learn(
     first = [
         bracket
         for row, some in levels.items()
-        for bracket in _first_brackets(pilot, recipe, row, some[1:-1])
+        for bracket in _first_brackets(pilot, layout, row, some[1:-1])
     ]
     limit = max(MOST_VALUES // max(len(wanted), 1), 2 * BINS)
-    read = partial(_read, store, recipe, limit)
+    read = partial(_read, store, layout, limit)
     head = sums = read(tuple(levels), first, curves)
     ends = {row: head[f"max {row}"] * [-1, 1] for row in levels}
     # Each quantile lies between the values of two neighbouring ranks.
@@ -172,9 +172,9 @@ def learn(
     ranks = np.c_[np.floor(spots), np.ceil(spots)].ravel()
     brackets, asked = [b for b in first for _ in range(2)], first
     while True:
-        places = {bracket: at for at, bracket in enumerate(asked)}
+        indices = {bracket: at for at, bracket in enumerate(asked)}
         brackets = [
-            _locate(sums, places[b], b, rank, ends[b.row]) if b in places else b
+            _locate(sums, indices[b], b, rank, ends[b.row]) if b in indices else b
             for b, rank in zip(brackets, ranks)
         ]
         if not (asked := list({b: None for b in brackets if b.low < b.high})):
@@ -191,11 +191,11 @@ def learn(
 
 def _read(
     store: Scan | Split,
-    recipe: Recipe,
+    layout: VariableLayout,
     limit: int,
     ranged: tuple[int, ...],
     brackets: Sequence[Bracket],
     curves: Mapping[int, Curve],
 ) -> Sums:
-    read = _Read(recipe, ranged, tuple(brackets), curves, limit)
+    read = _Read(layout, ranged, tuple(brackets), curves, limit)
     return store.reduce(read, combine, "Quantiles")[0]

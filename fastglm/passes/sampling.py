@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastglm.design.recipe import Recipe
+from fastglm.design.layout import VariableLayout
 from fastglm.design.rows import Rows
 from fastglm.engine import Split
 from fastglm.kernels.block import product
@@ -43,21 +43,28 @@ def tilted(pilot: Sweeper, tilt: Predictor) -> Sweeper:
     (rows,) = pilot.store.items
     parts = (tilt.basis.apply(pilot.design.block(part)) for part in rows.pieces(2**14))
     change = np.concatenate([product(block, tilt.coefficients)[0] for block in parts])
-    boost = np.maximum(1 + change, 0.1) * (1 if rows.boost is None else rows.boost)
-    return replace(pilot, store=Split([replace(rows, boost=boost)], pilot.store.tasks))
+    sampling_weight = np.maximum(1 + change, 0.1) * (
+        1 if rows.sampling_weight is None else rows.sampling_weight
+    )
+    return replace(
+        pilot,
+        store=Split(
+            [replace(rows, sampling_weight=sampling_weight)], pilot.store.tasks
+        ),
+    )
 
 
 @dataclass(frozen=True)
 class Sampler:
     """Draws the pilot, in about `memory` bytes."""
 
-    recipe: Recipe
+    layout: VariableLayout
     memory: int
 
     def target(self, rows: float) -> float:
         """The size of the uniform part of a sample from this many rows."""
-        least = max(LEAST_ROWS, ROWS_PER_NUMBER * len(self.recipe.numbers))
-        affordable = self.memory / max(self.recipe.row_bytes, 1)
+        least = max(LEAST_ROWS, ROWS_PER_NUMBER * len(self.layout.numbers))
+        affordable = self.memory / max(self.layout.row_bytes, 1)
         if affordable < least:
             least = max(LEAST_ROWS // 4, least // 4, int(affordable))
         return max(least, min(self._share * rows, MOST_ROWS, affordable))
@@ -65,7 +72,7 @@ class Sampler:
     @cached_property
     def _share(self) -> float:
         """One step ends least squares from any start, so its pilot can be the least."""
-        inputs = self.recipe.inputs
+        inputs = self.layout.inputs
         bracketed = any(v.transform in ("bs", "cr", "qcut") for v in inputs.predictors)
         plain = not (bracketed or inputs.keys)
         return 0 if plain and inputs.family and inputs.family.quadratic else SHARE
@@ -73,10 +80,10 @@ class Sampler:
     @cached_property
     def _strata(self) -> list[tuple[int, ...]]:
         """The factors of each term, whose cells must all be in the sample."""
-        places = self.recipe.factor_rows
+        indices = self.layout.factor_rows
         found = (
-            tuple(sorted(places[v.name] for v in term.variables if v.name in places))
-            for term in self.recipe.inputs.formula.terms
+            tuple(sorted(indices[v.name] for v in term.variables if v.name in indices))
+            for term in self.layout.inputs.formula.terms
         )
         return [group for group in dict.fromkeys(found) if group]
 
@@ -86,31 +93,44 @@ class Sampler:
         if population <= self.target(population) or not len(rows):
             return sample
         chance = self._chance(rows, heavy, population)
-        if rows.boost is not None:
-            chance = np.minimum(chance, 1 / rows.boost)
+        if rows.sampling_weight is not None:
+            chance = np.minimum(chance, 1 / rows.sampling_weight)
         kept = np.flatnonzero(sample.draws < chance)
-        boost = 1 / np.minimum(chance[kept], 1)
-        return Sample(replace(rows.take(kept), boost=boost), sample.draws[kept])
+        sampling_weight = 1 / np.minimum(chance[kept], 1)
+        return Sample(
+            replace(rows.take(kept), sampling_weight=sampling_weight),
+            sample.draws[kept],
+        )
 
     def _chance(
         self, rows: Rows, heavy: frozenset[int], population: float
     ) -> np.ndarray:
-        recipe, target = self.recipe, self.target(population)
-        boost = np.ones(len(rows)) if rows.boost is None else rows.boost
-        part = target * boost.sum() / population  # of the target, for these rows
+        layout, target = self.layout, self.target(population)
+        sampling_weight = (
+            np.ones(len(rows)) if rows.sampling_weight is None else rows.sampling_weight
+        )
+        part = (
+            target * sampling_weight.sum() / population
+        )  # of the target, for these rows
         chance = np.full(
-            len(rows), max(target / population, LEAST_PART_ROWS / boost.sum())
+            len(rows), max(target / population, LEAST_PART_ROWS / sampling_weight.sum())
         )
 
         classes, count = self._classes(rows)
         # A prime, so that rows in a repeating order are still counted fairly.
-        stride = 7 if rows.boost is None and len(rows) > 50_000 else 1
+        stride = 7 if rows.sampling_weight is None and len(rows) > 50_000 else 1
         if count > 1:
             quota = part / (2 * count)
             favour_rare(
-                0 * classes, classes, boost, np.zeros((1, count)), quota, chance, stride
+                0 * classes,
+                classes,
+                sampling_weight,
+                np.zeros((1, count)),
+                quota,
+                chance,
+                stride,
             )
-            heavy -= set(range(recipe.offset_rows.stop, recipe.response_rows.stop))
+            heavy -= set(range(layout.offset_rows.stop, layout.response_rows.stop))
         shapes = {
             group: sizes
             for group in self._strata
@@ -126,24 +146,31 @@ class Sampler:
             for at, size in zip(group[1:], sizes[1:]):
                 cells = cells * size + rows.codes[at]
             counts = np.zeros((math.prod(sizes), count))
-            favour_rare(cells, classes, boost, counts, float(quota), chance, stride)
+            favour_rare(
+                cells, classes, sampling_weight, counts, float(quota), chance, stride
+            )
 
-        measures = [(recipe.weight(replace(rows, boost=None)), part / 4)]
+        measures = [(layout.weight(replace(rows, sampling_weight=None)), part / 4)]
         for at in heavy:
             x = rows.numbers[at]
-            spread = (x - np.einsum("i,i", x, boost) / boost.sum()) ** 2
+            spread = (
+                x - np.einsum("i,i", x, sampling_weight) / sampling_weight.sum()
+            ) ** 2
             measures.append((spread, min(OUTLIER_ROWS, part / 4 / len(heavy))))
         for measure, quota in measures:
-            if measure is not None and (total := np.einsum("i,i", measure, boost)) > 0:
+            if (
+                measure is not None
+                and (total := np.einsum("i,i", measure, sampling_weight)) > 0
+            ):
                 np.maximum(chance, measure * (quota / total), out=chance)
         return chance
 
     def _classes(self, rows: Rows) -> tuple[np.ndarray, int]:
         """Each row's class of response, and their number."""
-        family = self.recipe.inputs.family
-        if self.recipe.labelled:
+        family = self.layout.inputs.family
+        if self.layout.labelled:
             return rows.codes[-1], len(rows.labels[-1])
         if family is None or not family.can_separate:
             return np.zeros(len(rows), rows.codes.dtype), 1
-        sides = family.sides(rows.numbers[self.recipe.response_rows])
+        sides = family.sides(rows.numbers[self.layout.response_rows])
         return (sides + 1).astype(rows.codes.dtype), 3

@@ -99,7 +99,7 @@ class Unsettled:
         if len(eta) == 1:
             rows = (eta == 0).astype(float)
         else:
-            rows = family.terms(view.y, eta, self.predictor.extras).expected()
+            rows = family.terms(view.y, eta, self.predictor.auxiliary).expected()
             rows[np.abs(rows) < 1e-40] = 0  # what a class at its limit has left
         add_curvature(sums, "unsettled", block, rows, len(eta))
 
@@ -197,7 +197,7 @@ class Nesting:
         rows = view.rows
         for effect in view.design.absorbed:
             codes = rows.codes[effect.factors[0], rows.window]
-            for at in range(len(view.design.recipe.inputs.clusters)):
+            for at in range(len(view.design.layout.inputs.clusters)):
                 key, name = rows.keys[at, rows.window], f"max {effect.start} {at}"
                 ends = sums.setdefault(name, np.zeros((2, effect.size), np.uint64))
                 np.maximum.at(ends[0], codes, key)

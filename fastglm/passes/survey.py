@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import Tally, merge
 from fastglm.design.reading import read
-from fastglm.design.recipe import ABSORBED, Recipe
 from fastglm.design.rows import Rows, code_type, concatenate
 from fastglm.errors import DataError
 from fastglm.hashing import uniform
@@ -37,7 +37,7 @@ class Survey:
     fingerprint: int
 
 
-def tally(rows: Rows, recipe: Recipe) -> tuple[Tally, ...]:
+def tally(rows: Rows, layout: VariableLayout) -> tuple[Tally, ...]:
     """The rows and the exposure of each label of each factor."""
     if not rows.labels:
         return ()
@@ -46,9 +46,9 @@ def tally(rows: Rows, recipe: Recipe) -> tuple[Tally, ...]:
     dense = rows.numbers, np.zeros(0, np.intp), np.zeros(0)
     block = Block(*dense, rows.codes, slots, rows.start, rows.stop, int(ends[-1]))
     sums = np.zeros((2, block.width))
-    counts = np.ones(len(rows)) * recipe.weights(rows).frequency
+    counts = np.ones(len(rows)) * layout.weights(rows).frequency
     add_transposed(block, counts[None], sums[:1])
-    if (exposure := recipe.exposure(rows)) is None:
+    if (exposure := layout.exposure(rows)) is None:
         sums[1] = sums[0]
     else:
         add_transposed(block, exposure[None], sums[1:])
@@ -66,18 +66,18 @@ class Surveyor:
 
     def survey(self, batch: Batch) -> tuple[Rows, Survey]:
         """A batch's rows, and their survey."""
-        recipe = self.sampler.recipe
-        reading = read(batch, recipe, self.refuse_missing)
+        layout = self.sampler.layout
+        reading = read(batch, layout, self.refuse_missing)
         rows, ids = reading.rows, batch.ids()
         draws = uniform(ids if reading.kept is None else ids[reading.kept], 0)
         marks = draws.view(np.uint64)
-        for values in rows.numbers[recipe.response_rows.start :]:
+        for values in rows.numbers[layout.response_rows.start :]:
             marks = marks * (values.view(np.uint64) >> np.uint64(20) | np.uint64(1))
-        tallies = tally(rows, recipe)
+        tallies = tally(rows, layout)
         self._check(tallies)
         population = self._population(len(rows), reading.dropped)
         sample = self.sampler.thin(Sample(rows, draws), reading.heavy, population)
-        weights = (recipe.weights(rows).frequency, recipe.weight(rows))
+        weights = (layout.weights(rows).frequency, layout.weight(rows))
         nobs, weight = (
             float(w.sum() if isinstance(w, np.ndarray) else len(rows)) for w in weights
         )
@@ -124,12 +124,17 @@ class Surveyor:
             for out, local, (_, tables) in zip(codes, rows.codes, merges):
                 out[:] = tables[at][local]
             parts.append(replace(rows, codes=codes, labels=labels))
-        boost = None
-        if any(part.boost is not None for part in parts):
-            boosts = [np.ones(len(p)) if p.boost is None else p.boost for p in parts]
-            boost = np.concatenate(boosts)
+        sampling_weight = None
+        if any(part.sampling_weight is not None for part in parts):
+            sampling_weights = [
+                np.ones(len(p)) if p.sampling_weight is None else p.sampling_weight
+                for p in parts
+            ]
+            sampling_weight = np.concatenate(sampling_weights)
         draws = np.concatenate([survey.sample.draws for survey in surveys])
-        sample = Sample(replace(concatenate(parts), boost=boost), draws)
+        sample = Sample(
+            replace(concatenate(parts), sampling_weight=sampling_weight), draws
+        )
         count = sum(survey.rows for survey in surveys)
         heavy = frozenset[int]().union(*(survey.heavy for survey in surveys))
         dropped = sum((survey.dropped for survey in surveys), Counter[str]())
@@ -149,8 +154,8 @@ class Surveyor:
         )
 
     def _check(self, tallies: Sequence[Tally]) -> None:
-        recipe = self.sampler.recipe
-        for at, (variable, found) in enumerate(zip(recipe.factors, tallies)):
+        layout = self.sampler.layout
+        for at, (variable, found) in enumerate(zip(layout.factors, tallies)):
             limit, advice = (
                 self.most_levels,
                 (
@@ -158,7 +163,7 @@ class Surveyor:
                     "rare levels with C(g, min_count=50), or add a penalty"
                 ),
             )
-            if recipe.labelled and at == len(tallies) - 1:
+            if layout.labelled and at == len(tallies) - 1:
                 limit, advice = MOST_CLASSES, "A response needs fewer classes"
             elif variable.transform == ABSORBED or variable.min_count:
                 limit, advice = MOST_LABELS, "Group its values"

@@ -63,7 +63,7 @@ class View:
 
     def __init__(self, rows: Rows, design: Design, family: Family) -> None:
         self.rows, self.design = rows, design
-        self.y, self.offset, self.weight, self.weights = design.recipe.outcome(
+        self.y, self.offset, self.weight, self.weights = design.layout.outcome(
             rows, family
         )
         self.shared: dict[Any, Any] = {}

@@ -73,7 +73,9 @@ class Preconditioner:
             )
             self._parts.append((own, inverse, diagonal, lean, factor))
         self._extra = (
-            point.sums["expected border"][-1, 0] + ridge[-1] if family.extras else 1.0
+            point.sums["expected border"][-1, 0] + ridge[-1]
+            if family.auxiliary
+            else 1.0
         )
         self._wanted = wanted
 

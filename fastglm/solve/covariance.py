@@ -37,27 +37,27 @@ def check_kind(kind: object) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
-    """The covariance of the working parameters at `places`.
+    """The covariance of the working parameters at `indices`.
 
     `clusters` counts those of each key, and `df` is that of Student's t, or infinite.
     """
 
     kind: str
     clusters: dict[str, int]
-    places: np.ndarray
+    indices: np.ndarray
     matrix: np.ndarray
     df: float
     warnings: tuple[str, ...] = ()
 
 
 class Bread(NamedTuple):
-    """The inverse information of the parameters at `places`.
+    """The inverse information of the parameters at `indices`.
 
     With absorbed effects, each row of `projection` mixes the columns into what the
     effects leave of one slope's column.
     """
 
-    places: np.ndarray
+    indices: np.ndarray
     inverse: np.ndarray
     projection: np.ndarray | None = None
 
@@ -75,9 +75,9 @@ def absorbed_places(
     design: Design, family: Family, present: np.ndarray, aliased: np.ndarray
 ) -> np.ndarray:
     """The places of the constant, slopes not `aliased` and effects `present`."""
-    slopes = design.columns.places[~np.isin(design.columns.places, aliased)]
+    slopes = design.columns.indices[~np.isin(design.columns.indices, aliased)]
     levels = np.concatenate([np.r_[effect.span] for effect in design.absorbed])
-    return Objective.places(
+    return Objective.indices(
         family, design.width, np.r_[0, slopes, levels[present[levels]]]
     )
 
@@ -90,8 +90,8 @@ def partial_out(
     Also returns a direction that changes no row for each aliased slope, by that slope's
     index among the free parameters.
     """
-    free, places = objective.free, design.columns.places
-    slopes = np.flatnonzero(np.isin(free, places))
+    free, indices = objective.free, design.columns.indices
+    slopes = np.flatnonzero(np.isin(free, indices))
     effects = np.ones(len(free))
     effects[slopes] = 0
     mixes = np.zeros((len(slopes), len(free)))
@@ -100,7 +100,7 @@ def partial_out(
     def times(directions: np.ndarray) -> Job[np.ndarray]:
         return objective.times(point.b, directions, "expected")
 
-    if (free[slopes] < design.leading).all() and not objective.family.extras:
+    if (free[slopes] < design.leading).all() and not objective.family.auxiliary:
         images = point.sums["expected"].border()[np.ix_(free, free[slopes])].T.copy()
     else:
         images = yield from times(mixes)
@@ -134,29 +134,29 @@ def covariance(
     sample: Rows,
 ) -> Covariance:
     """The covariance of this kind, clustered if the design reads cluster keys."""
-    family, keys = predictor.family, sweeper.design.recipe.inputs.clusters
+    family, keys = predictor.family, sweeper.design.layout.inputs.clusters
     df = sizes.df_resid if family.estimates_dispersion else math.inf
     if kind == "classical" and not keys:
-        return Covariance(kind, {}, bread.places, bread.inverse * sizes.dispersion, df)
-    scores, places, extras = (
+        return Covariance(kind, {}, bread.indices, bread.inverse * sizes.dispersion, df)
+    scores, indices, auxiliary = (
         Scores(predictor, bread.projection),
-        bread.places,
-        family.extras,
+        bread.indices,
+        family.auxiliary,
     )
     if bread.projection is not None:
-        places, extras = 1 + np.arange(len(places)), 0
+        indices, auxiliary = 1 + np.arange(len(indices)), 0
     counts: dict[str, int] = {}
     if keys:
         kind = "HC0" if kind == "classical" else kind
         meat, counts = _clustered(sweeper, scores, kind, sizes, sample)
         df = min(counts.values()) - 1
     else:
-        meat = assembled(sweeper.run(ask(scores)), "meat", family.predictors, extras)
+        meat = assembled(sweeper.run(ask(scores)), "meat", family.predictors, auxiliary)
         if kind == "HC1":
             meat *= _ratio(sizes.nobs, sizes.nobs - _rank(family, sizes))
-    matrix = bread.inverse @ meat[np.ix_(places, places)] @ bread.inverse
+    matrix = bread.inverse @ meat[np.ix_(indices, indices)] @ bread.inverse
     matrix = (matrix + matrix.T) / 2
-    return Covariance(kind, counts, bread.places, matrix, df, _doubts(counts, matrix))
+    return Covariance(kind, counts, bread.indices, matrix, df, _doubts(counts, matrix))
 
 
 def _rank(family: Family, sizes: Sizes) -> float:
@@ -172,7 +172,7 @@ def _clustered(
     sweeper: Sweeper, scores: Scores, kind: str, sizes: Sizes, sample: Rows
 ) -> tuple[np.ndarray, dict[str, int]]:
     """Inclusion and exclusion over the keys, with sandwich's factors or fixest's."""
-    keys = sweeper.design.recipe.inputs.clusters
+    keys = sweeper.design.layout.inputs.clusters
     ways = cluster_meats(sweeper, scores, sample, sizes.rows)
     counts = {key.name: way.clusters for key, way in zip(keys, ways)}
     for name, count in counts.items():
@@ -198,7 +198,7 @@ def _parameters(sweeper: Sweeper, scores: Scores, sizes: Sizes) -> float:
     design, sums = sweeper.design, sweeper.run(ask(Nesting()))
     count = 1 + len(scores.projection)
     for effect in design.absorbed:
-        keys = range(len(design.recipe.inputs.clusters))
+        keys = range(len(design.layout.inputs.clusters))
         ranges = [sums[f"max {effect.start} {at}"] for at in keys]
         seen = ranges[0].any(axis=0)
         if not any((top == ~bottom)[seen].all() for top, bottom in ranges):

@@ -25,12 +25,12 @@ def effects_rank(design: Design, present: np.ndarray) -> Job[int]:
     """
     effects = design.absorbed
     levels = [int(present[effect.span].sum()) for effect in effects]
-    indices = list(combinations(range(len(effects)), 2))
-    if not indices:
+    pairs = list(combinations(range(len(effects)), 2))
+    if not pairs:
         return levels[0]
-    sums = yield from ask(Links(tuple((effects[a], effects[b]) for a, b in indices)))
+    sums = yield from ask(Links(tuple((effects[a], effects[b]) for a, b in pairs)))
     components, coarse = {}, set()
-    for at, (a, b) in enumerate(indices):
+    for at, (a, b) in enumerate(pairs):
         roots = sums[str(at)].roots()[: effects[a].size]
         components[a, b] = len(np.unique(roots[present[effects[a].span]]))
         if components[a, b] in (levels[a], levels[b]):

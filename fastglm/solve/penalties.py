@@ -73,11 +73,11 @@ class Penalty:
     def term_weights(self, formula: Formula) -> np.ndarray:
         """The multiplier of each term, and last a zero for the intercept."""
         names = [term.name for term in formula.terms]
-        places = {_spelling(name): at for at, name in enumerate(names)}
+        indices = {_spelling(name): at for at, name in enumerate(names)}
         out = np.append(np.ones(len(names)), 0.0)
         for term, weight in (*self.weights.items(), *((term, 0) for term in self.free)):
-            if _spelling(term) in places:
-                out[places[_spelling(term)]] = weight
+            if _spelling(term) in indices:
+                out[indices[_spelling(term)]] = weight
             elif (term, weight) != ("Intercept", 0):
                 raise ArgumentError(
                     f"The penalty names {term!r}, which is no term of the formula."

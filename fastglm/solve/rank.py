@@ -71,19 +71,19 @@ def analyse(
         _condition(design, centred, found.basis if found else None),
         *[ask(Obstacles(family))] * counting,
     )
-    places = design.columns.places
+    indices = design.columns.indices
     limits = found.limits if found else ()
     if counts and (limit := pure_cells(design, family, counts[0])).any():
         limits = (limit,)
-    free = Objective.places(family, design.width, places[factor.kept])
+    free = Objective.indices(family, design.width, indices[factor.kept])
     scale = np.tile(np.sqrt(squares.diagonal()), family.predictors)
-    aliased = tuple(places[~factor.kept].tolist())
+    aliased = tuple(indices[~factor.kept].tolist())
     structure = Structure(basis, free, scale, aliased, limits)
     if not limits:
         return structure
-    own = free[: len(free) - family.extras]
+    own = free[: len(free) - family.auxiliary]
     at_rest = np.zeros((family.predictors, design.width))
-    predictor = Predictor(family, basis, at_rest, np.zeros(family.extras), limits)
+    predictor = Predictor(family, basis, at_rest, np.zeros(family.auxiliary), limits)
     unsettled = yield from _unsettled(predictor, own, scale)
     moving = np.zeros(at_rest.size, bool)
     for column in np.flatnonzero(~unsettled.kept):
@@ -96,7 +96,7 @@ def analyse(
         ::-1
     ]:  # in the formula's own columns, without the reference levels
         same = np.zeros_like(limit)
-        same[:, places] = factor.solve(limit @ squares[:, places])
+        same[:, indices] = factor.solve(limit @ squares[:, indices])
         signs = np.where(sign := np.sign(_plain(basis, same, scale)), sign, signs)
     separated = {int(at): signs[at] * math.inf for at in np.flatnonzero(moving)}
     free = np.concatenate([own[unsettled.kept], free[len(own) :]])
@@ -110,54 +110,54 @@ def _condition(
 
     That is Gram-Schmidt, repeated, so it keeps the digits that `X'X` would lose.
     """
-    places, basis = design.columns.places, centred
-    dense = (places > 0) & (places < design.leading)
+    indices, basis = design.columns.indices, centred
+    dense = (indices > 0) & (indices < design.leading)
     for round_ in range(_ROUNDS):
         squares = (yield from ask(Squares(basis)))["squares"].matrix()
-        norms = squares.diagonal()[places]
+        norms = squares.diagonal()[indices]
         if not round_:
             count, centre = (
                 squares[0, 0],
-                np.r_[0, basis.centre, [0] * design.width][places],
+                np.r_[0, basis.centre, [0] * design.width][indices],
             )
-            spreads = np.maximum(norms - squares[0, places] ** 2 / count, 0)
+            spreads = np.maximum(norms - squares[0, indices] ** 2 / count, 0)
             rounding = 1e-30 * (norms + count * centre**2)
             floors = np.where(dense, DENSE_ALIAS, SPARSE_ALIAS) * spreads + rounding
             if fixed is not None and len(fixed.targets):
                 basis = fixed
                 continue
-        named = squares.take(places, axis=0).take(places, axis=1)
+        named = squares.take(indices, axis=0).take(indices, axis=1)
         factor = factorise(named, np.maximum(floors, 1e-12 * norms * dense))
         weak = np.flatnonzero(
             dense & (factor.pivots < REFINE * norms) & (norms > floors)
         )
         if fixed is not None or not len(weak):
             break
-        basis = _refined(basis, factor, places, weak, design.width)
+        basis = _refined(basis, factor, indices, weak, design.width)
     return basis, squares, factor
 
 
 def _refined(
-    basis: Basis, factor: Cholesky, places: np.ndarray, weak: np.ndarray, width: int
+    basis: Basis, factor: Cholesky, indices: np.ndarray, weak: np.ndarray, width: int
 ) -> Basis:
-    """The basis with the `weak` ones among `places`, the factor's first columns, replaced
+    """The basis with the `weak` ones among `indices`, the factor's first columns, replaced
     by their remainders.
     """
     mixes = np.zeros((len(weak), width))
-    mixes[:, places] = [factor.remainder(column)[: len(places)] for column in weak]
-    return basis.refined(places[weak], mixes)
+    mixes[:, indices] = [factor.remainder(column)[: len(indices)] for column in weak]
+    return basis.refined(indices[weak], mixes)
 
 
 def sharpened(design: Design, objective: Objective, factor: Cholesky) -> Basis | None:
     """A better basis, if the `factor` of a fit's Hessian shows that dense columns are
     nearly collinear under its weights, though not without them.
     """
-    places = objective.free[objective.free < design.width]
-    left = (factor.pivots / factor.scale**2)[: len(places)]
-    weak = np.flatnonzero((left < SHARPEN) & (places > 0) & (places < design.leading))
+    indices = objective.free[objective.free < design.width]
+    left = (factor.pivots / factor.scale**2)[: len(indices)]
+    weak = np.flatnonzero((left < SHARPEN) & (indices > 0) & (indices < design.leading))
     if objective.limits or not len(weak):
         return None
-    return _refined(objective.basis, factor, places, weak, design.width)
+    return _refined(objective.basis, factor, indices, weak, design.width)
 
 
 def pure_cells(design: Design, family: Family, counts: Sums) -> np.ndarray:
@@ -168,8 +168,8 @@ def pure_cells(design: Design, family: Family, counts: Sums) -> np.ndarray:
         if product.indicator:  # i() spans no more than the columns that it names
             cells[product.span] = not any(v.transform == "i" for v, _ in product.piece)
             cells[
-                design.columns.places[
-                    np.isin(design.columns.places, np.r_[product.span])
+                design.columns.indices[
+                    np.isin(design.columns.indices, np.r_[product.span])
                 ]
             ] = True
     rows, *obstacles = counts["obstacles"]

@@ -54,9 +54,9 @@ class Regulariser:
 
     def within(self, chosen: np.ndarray, size: int) -> "Regulariser":
         """The penalty on some of `size` parameters, which hold whole groups or none."""
-        places = np.full(size, -1)
-        places[chosen] = np.arange(len(chosen))
-        groups = (g._replace(members=places[g.members]) for g in self.groups)
+        indices = np.full(size, -1)
+        indices[chosen] = np.arange(len(chosen))
+        groups = (g._replace(members=indices[g.members]) for g in self.groups)
         l1, l2 = (None if x is None else x[chosen] for x in (self.l1, self.l2))
         return Regulariser(l1, l2, tuple(g for g in groups if g.members[0] >= 0))
 
@@ -179,11 +179,11 @@ class _Kinked:
             active[group.members] = True
         if not active.any():
             return True
-        places, chosen = np.cumsum(active) - 1, np.flatnonzero(active)
+        indices, chosen = np.cumsum(active) - 1, np.flatnonzero(active)
         hessian = self.hessian.take(chosen, axis=0).take(chosen, axis=1)
         matrix, pull = hessian.copy(), (slope + self.l1 * np.sign(x))[chosen]
         for group in live:
-            at, length = places[group.members], group.value(x)
+            at, length = indices[group.members], group.value(x)
             lean = group.weights**2 * x[group.members] / length
             pull[at] += lean
             matrix[np.ix_(at, at)] += (

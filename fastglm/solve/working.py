@@ -58,9 +58,9 @@ class WorkingSet(Method):
         own = predictors < k
         distinct, codes = np.unique(columns[own], return_inverse=True)
         subset = Subset(self.design, distinct)
-        places = predictors * subset.width + columns
-        places[own] += subset.places[codes] - columns[own]
-        found = yield from objective.corner(point.b, subset, places)
+        indices = predictors * subset.width + columns
+        indices[own] += subset.indices[codes] - columns[own]
+        found = yield from objective.corner(point.b, subset, indices)
         inner = replace(found, b=point.b[chosen], gradient=point.gradient[chosen])
         precision = (1e-2 * self.tolerance.error) ** 2 * objective.dispersion(point)
         penalty = self.penalty.within(chosen, len(point.b))

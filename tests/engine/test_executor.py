@@ -9,7 +9,7 @@ import pytest
 import fastglm
 from fastglm.engine import Engine, parse_memory, progress, spill
 from fastglm.engine.executor import Part
-from fastglm.engine.spill import Shelf
+from fastglm.engine.spill import SpillFile
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -49,7 +49,7 @@ def test_a_bad_budget_is_named(memory):
 def test_a_shelf_travels_with_its_items_and_takes_its_file_along(tmp_path):
     items = [np.arange(size) for size in (10, 5000, 0, 300)]
     with dask.config.set({"temporary-directory": str(tmp_path)}):
-        shelf = Shelf(items)
+        shelf = SpillFile(items)
         copy = pickle.loads(pickle.dumps(shelf))
     del shelf
     assert spill._filling
@@ -65,4 +65,4 @@ def test_an_unusable_temporary_folder_is_transient(tmp_path):
         dask.config.set({"temporary-directory": str(tmp_path / "file")}),
         pytest.raises(fastglm.TransientError, match="temporary folder"),
     ):
-        Shelf([np.ones(3)])
+        SpillFile([np.ones(3)])

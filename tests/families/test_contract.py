@@ -73,11 +73,11 @@ def every_family():
 class Case:
     family: Family
     eta: np.ndarray
-    extras: np.ndarray
+    auxiliary: np.ndarray
 
     @property
     def given(self):
-        return self.family.fitted(self.extras)
+        return self.family.fitted(self.auxiliary)
 
     def law(self, row, phi=1.0):
         eta = self.eta[:, row]
@@ -91,8 +91,10 @@ class Case:
 
     def terms(self, y, step=None):
         k = self.family.predictors
-        step = np.zeros(k + len(self.extras)) if step is None else step
-        return self.family.terms(y, self.eta + step[:k, None], self.extras + step[k:])
+        step = np.zeros(k + len(self.auxiliary)) if step is None else step
+        return self.family.terms(
+            y, self.eta + step[:k, None], self.auxiliary + step[k:]
+        )
 
 
 @pytest.fixture(params=every_family(), ids=lambda f: f"{f}-{f.link}-{f.predictors}")
@@ -102,7 +104,7 @@ def case(request):
         eta = rng.uniform(0.7, 2, (family.predictors, ROWS))
     else:
         eta = family.function.forward(rng.uniform(0.3, 0.7, (1, ROWS)))
-    return Case(family, eta, np.full(family.extras, 2.0))
+    return Case(family, eta, np.full(family.auxiliary, 2.0))
 
 
 def log_density(law, y):
@@ -137,12 +139,12 @@ def test_slope_and_observed_curvature_are_derivatives_of_the_loss(case):
     y, h = case.draw(), 1e-6
     assert case.family.valid(y).all()
     terms = case.terms(y)
-    steps = h * np.eye(case.family.predictors + case.family.extras)
+    steps = h * np.eye(case.family.predictors + case.family.auxiliary)
     pairs = [(case.terms(y, step), case.terms(y, -step)) for step in steps]
     slope = [(up.loss() - down.loss()) / (2 * h) for up, down in pairs]
-    bend = np.array([(up.slope - down.slope) / (2 * h) for up, down in pairs])
+    bend = np.array([(up.gradient - down.gradient) / (2 * h) for up, down in pairs])
     assert terms.loss().shape == (ROWS,)
-    assert_allclose(terms.slope, slope, rtol=1e-6, atol=1e-6, strict=True)
+    assert_allclose(terms.gradient, slope, rtol=1e-6, atol=1e-6, strict=True)
     expected = bend[np.tril_indices(len(steps))]
     assert_allclose(terms.observed(), expected, rtol=1e-6, atol=1e-6, strict=True)
 
@@ -150,9 +152,9 @@ def test_slope_and_observed_curvature_are_derivatives_of_the_loss(case):
 def test_expected_curvature_is_the_mean_of_the_observed(case):
     y, mass = quadrature(case.law(0))
     eta = np.repeat(case.eta[:, :1], len(mass), axis=1)
-    terms = case.family.terms(y, eta, case.extras)
+    terms = case.family.terms(y, eta, case.auxiliary)
     assert mass.sum() == pytest.approx(1)
-    assert_allclose(terms.slope @ mass, 0, atol=1e-6)
+    assert_allclose(terms.gradient @ mass, 0, atol=1e-6)
     assert_allclose(terms.expected() @ mass, terms.observed() @ mass, 1e-6, 1e-6)
     assert_allclose(y @ mass, case.family.mean(eta)[:, 0], 1e-6)
     if terms.pearson:
@@ -186,7 +188,7 @@ def test_loglik_is_scipys(case, counted):
 
 def test_the_loss_changes_as_the_negative_log_density(case):
     y, size = case.draw(), case.family.predictors
-    moved = Case(case.family, case.eta * 1.1, case.extras + 0.3)
+    moved = Case(case.family, case.eta * 1.1, case.auxiliary + 0.3)
     if case.family.name == "tweedie":  # its density has no closed form
         power, (before, after) = (
             case.family.power,
@@ -214,7 +216,7 @@ def test_an_invalid_mean_has_no_finite_loss(case):
         for value in tried:
             eta = np.full((family.predictors, 1), value)
             mu = family.mean(eta)
-            loss = family.terms(y[:, None].copy(), eta, case.extras).loss()
+            loss = family.terms(y[:, None].copy(), eta, case.auxiliary).loss()
             inside = ((mu > low) & (mu < high)).all()
             if inside and not (family.link == "sqrt" and value < 0):
                 assert np.isfinite(loss).all(), (y, value)
@@ -238,8 +240,8 @@ def test_tails_give_no_nan_and_no_negative_information(case):
             low is None and (family.mean(eta) >= family.bounds[1]).any()
         ):
             continue
-        terms = family.terms(y, eta, case.extras)
-        for part in (terms.loss(), terms.slope, terms.observed(), terms.expected()):
+        terms = family.terms(y, eta, case.auxiliary)
+        for part in (terms.loss(), terms.gradient, terms.observed(), terms.expected()):
             assert np.isfinite(part).all(), value
         assert (terms.expected()[0] >= 0).all(), value
 
@@ -255,7 +257,7 @@ def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
     terms = family.terms(y, eta, np.zeros(0))
     assert side[0] == -1
     assert_allclose(terms.loss()[side != 0], 0, atol=1e-12)
-    assert_allclose(terms.slope[0, side != 0], 0, atol=1e-12)
+    assert_allclose(terms.gradient[0, side != 0], 0, atol=1e-12)
     assert np.isfinite(terms.observed()).all()
     assert_allclose(eta[0, side == 0], case.eta[0, side == 0])
 
@@ -264,7 +266,7 @@ def test_the_start_has_the_mean_that_it_was_given(case):
     family = case.family
     mean = family.mean(case.eta)[:, 0]
     start = family.start(mean, np.full(len(mean), 0.01))
-    assert len(start) == family.predictors + family.extras
+    assert len(start) == family.predictors + family.auxiliary
     assert_allclose(family.mean(start[: family.predictors, None])[:, 0], mean, 1e-7)
 
 

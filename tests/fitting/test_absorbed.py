@@ -301,13 +301,13 @@ def test_streamed_blocks_wait_in_private_files_that_go_afterwards(
     frame, scratch, seen = panel(30_000, 60), tmp_path / "scratch", set()
     frame.loc[frame.firm == 7, "count"] = 0
     frame.to_parquet(tmp_path / "panel.parquet", row_group_size=8_000)
-    read = spill.Shelf.__iter__
+    read = spill.SpillFile.__iter__
 
     def watched(shelf):
         seen.add((len(spill._filling), *scratch.iterdir()))
         return read(shelf)
 
-    monkeypatch.setattr(spill.Shelf, "__iter__", watched)
+    monkeypatch.setattr(spill.SpillFile, "__iter__", watched)
     options = {"family": "poisson", "cluster": "town"}
     formula, data = "count ~ x + kind | firm + year", tmp_path / "panel.parquet"
     with dask.config.set({"temporary-directory": str(scratch), "num_workers": 1}):

@@ -49,12 +49,12 @@ def test_recode_looks_up_narrow_codes_even_in_place(rng, rows):
 @given(generators, st.integers(1, 200), st.floats(0.01, 30))
 def test_each_cell_and_class_expects_its_quota(rng, rows, quota):
     cells, classes = rng.integers(5, size=rows), rng.integers(3, size=rows)
-    boost, chance = rng.uniform(1, 4, rows), rng.uniform(0.05, 0.5, rows)
+    sampling_weight, chance = rng.uniform(1, 4, rows), rng.uniform(0.05, 0.5, rows)
     expected = [
-        max(before, quota / boost[(cells == i) & (classes == j)].sum())
+        max(before, quota / sampling_weight[(cells == i) & (classes == j)].sum())
         for i, j, before in zip(cells, classes, chance)
     ]
-    favour_rare(cells, classes, boost, np.zeros((6, 3)), quota, chance, 1)
+    favour_rare(cells, classes, sampling_weight, np.zeros((6, 3)), quota, chance, 1)
     np.testing.assert_allclose(chance, expected, rtol=1e-12)
 
 

@@ -30,10 +30,10 @@ def test_summed_and_packed_scores_equal_dense_sums_by_group():
     groups.add_by_group(block, score, group, sums, 0)
     np.testing.assert_allclose(sums, expected, atol=1e-12)
 
-    places, starts = groups.grouped(group, 20)
+    indices, starts = groups.grouped(group, 20)
     half, order = np.zeros((8, 8)), np.arange(80, dtype=np.uint32)
     groups.add_outer_products(
-        *groups.packed(block, score, places), order, starts, 2, half
+        *groups.packed(block, score, indices), order, starts, 2, half
     )
     whole = half + half.T - np.diag(half.diagonal())
     np.testing.assert_allclose(whole, expected.T @ expected, atol=1e-10)

@@ -16,19 +16,19 @@ def make_block(rng, rows, dense, ones, valued, start=0, far=False):
     """Dense columns in shuffled order, and slots that may share a factor's codes."""
     length, height = start + rows + 2, dense + valued + 1
     numbers = rng.normal(size=(height, length))
-    places = rng.permutation(height)
+    indices = rng.permutation(height)
     centre = rng.normal(size=dense) + 1.7e9 * far
-    numbers[places[:dense]] += centre[:, None]
+    numbers[indices[:dense]] += centre[:, None]
     levels = rng.integers(1, 7, size=4)
     codes = rng.integers(levels[:, None], size=(4, length)).astype(np.uint8)
     slots, width = [], 1 + dense
-    for value in [-1] * ones + list(places[dense : dense + valued]):
+    for value in [-1] * ones + list(indices[dense : dense + valued]):
         factor = rng.integers(4)
         slots.append((factor, width, value))
         width += int(levels[factor])
     slots = np.array(slots, np.int64).reshape(-1, 3)
     window = start, start + rows
-    return Block(numbers, places[:dense], centre, codes, slots, *window, width)
+    return Block(numbers, indices[:dense], centre, codes, slots, *window, width)
 
 
 def expanded(block):

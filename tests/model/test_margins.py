@@ -64,8 +64,8 @@ def test_effects_and_errors_match_finite_differences(d, formula, family, link):
     found, truth = chosen(model.marginal_effects(d)), by_differences(model, d, d.w)
     np.testing.assert_allclose(found.estimate, truth, rtol=1e-5, atol=1e-8)
     state, gradient = model.state, []
-    own = state.covariance.places < state.predictor.coefficients.size
-    for place in state.covariance.places[own]:
+    own = state.covariance.indices < state.predictor.coefficients.size
+    for place in state.covariance.indices[own]:
         b = state.predictor.coefficients.copy()
         b.flat[place] += 1e-4
         moved = replace(state, predictor=replace(state.predictor, coefficients=b))

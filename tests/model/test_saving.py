@@ -46,7 +46,7 @@ def test_a_loaded_model_is_the_one_that_was_saved(kind, tmp_path):
     json.loads(text, parse_constant=pytest.fail)
     assert str(loaded.summary()) == str(model.summary())
     assert (loaded.family, loaded.classes) == (model.family, model.classes)
-    assert loaded.state.design.recipe == model.state.design.recipe
+    assert loaded.state.design.layout == model.state.design.layout
     assert loaded.state.history == model.state.history
     assert loaded.state.penalty == model.state.penalty
     for method in ("table", "relativities"):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fastglm.design.formula import parse_formula
-from fastglm.design.recipe import Inputs, Recipe, named_expression
+from fastglm.design.layout import Inputs, VariableLayout, named_expression
 from fastglm.design.rows import Rows
 from fastglm.engine import Split
 from fastglm.passes import quantiles
@@ -29,13 +29,13 @@ def test_quantiles_are_numpys_whatever_the_pilot(shape, pilot, overfull, monkeyp
     counts, size = rng.integers(1, 4, len(x)), len(x)
     frequencies = named_expression("freq_weights", "f", None)
     inputs = Inputs(parse_formula("y ~ x"), frequencies=frequencies)
-    recipe = Recipe(inputs, {"x": "number", "f": "number"})
+    layout = VariableLayout(inputs, {"x": "number", "f": "number"})
     empty = np.zeros((0, size), np.uint16), np.zeros((0, size), np.uint64)
     rows = Rows(np.array([x, counts]), *empty, 0, size)
     order = {"fair": np.arange(size), "lowest": x.argsort(), "highest": (-x).argsort()}
     sample = rows.take(order[pilot][:300])
     found = quantiles.learn(
-        Split(list(rows.pieces(700)), 2), recipe, sample, {0: levels}, {}
+        Split(list(rows.pieces(700)), 2), layout, sample, {0: levels}, {}
     )
     expected = np.quantile(np.repeat(x, counts), levels)
     np.testing.assert_allclose(found.quantiles[0], expected, rtol=4e-16)

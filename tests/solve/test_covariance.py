@@ -40,10 +40,10 @@ def case(kind, rows=1500):
     return data, f"{response} ~ x + g", options, dense
 
 
-def sandwich(dense, data, cov, keys, count, extras=0):
-    """`extras` counts the further parameters that cost HC1 a degree of freedom."""
+def sandwich(dense, data, cov, keys, count, auxiliary=0):
+    """`auxiliary` counts the further parameters that cost HC1 a degree of freedom."""
     rows, bread = len(data), np.linalg.inv(dense.information)
-    left = rows - count - extras
+    left = rows - count - auxiliary
     middle = dense.scores.T @ dense.scores * (rows / left) ** (cov == "HC1")
     if keys:
         middle, fewest = 0, data[keys].nunique().min()

@@ -42,7 +42,7 @@ class Effect:
 
 def _axis(design: Design, name: str) -> Expr:
     """What a number is drawn against: its one numeric column, or itself."""
-    expr, kinds = design.recipe.measures[name].expr, design.recipe.kinds
+    expr, kinds = design.layout.measures[name].expr, design.layout.kinds
     used = columns(expr)
     plain = len(used) == 1 and kinds[used[0]] in ("number", "integer")
     return Column(used[0]) if plain else expr
@@ -78,7 +78,7 @@ def _classes(state: State) -> list[Any]:
 def _factor_effects(state: State) -> Iterator[Effect]:
     design = state.design
     values = np.zeros((2, state.predictor.coefficients.size))
-    values[:, state.places] = state.estimates, state.errors
+    values[:, state.indices] = state.estimates, state.errors
     estimates, errors = values.reshape(2, -1, design.width)
     alone = [p for p in design.products if len(p.piece) == 1 and p.factors]
     for product in alone[:MOST_EFFECTS]:
@@ -98,11 +98,11 @@ def _columns(
     design: Design, axis: Expr, products: list[Product], x: np.ndarray
 ) -> np.ndarray:
     """The products' columns where the axis is `x`, as the rows of the result."""
-    found, recipe = [], design.recipe
+    found, layout = [], design.layout
     for product in products:
         part = np.ones((1, len(x)))
         for variable, _ in product.piece:
-            expr, value = recipe.measures[variable.name].expr, x
+            expr, value = layout.measures[variable.name].expr, x
             if isinstance(axis, Column) and expr != axis:
                 table = pa.record_batch({axis.name: wrap(x)})
                 value = numbers(evaluate(expr, table)).copy()
@@ -114,18 +114,18 @@ def _columns(
 
 
 def _combined(
-    state: State, places: np.ndarray, weights: np.ndarray
+    state: State, indices: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Combinations of the coefficients at some places of a block, and their reach."""
-    names = state.design.columns.places
+    names = state.design.columns.indices
     # An aliased column adds nothing to a prediction, unless it is all that there is.
-    named = np.isin(places, names)
-    if (kept := named & ~np.isin(places, state.aliased)).any():
+    named = np.isin(indices, names)
+    if (kept := named & ~np.isin(indices, state.aliased)).any():
         named = kept
     order = np.argsort(names)
-    own, weights = order[names[order].searchsorted(places[named])], weights[named]
+    own, weights = order[names[order].searchsorted(indices[named])], weights[named]
     estimates, variances = [], []
-    for start in range(0, len(state.places), len(names)):
+    for start in range(0, len(state.indices), len(names)):
         at = start + own
         estimates.append(state.estimates[at] @ weights)
         cov = np.nan if state.variances is None else state.variances[np.ix_(at, at)]
@@ -180,10 +180,10 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
             x, base = knots, knots[POINTS // 2]
         else:
             continue
-        places = np.r_[tuple(product.span for product in products)]
+        indices = np.r_[tuple(product.span for product in products)]
         with np.errstate(all="ignore"):
             matrix = _columns(design, axis, products, np.r_[base, x])
-            found = _combined(state, places, matrix[:, 1:] - matrix[:, :1])
+            found = _combined(state, indices, matrix[:, 1:] - matrix[:, :1])
         yield Effect(
             axis.name if isinstance(axis, Column) else unparse(axis),
             [f"{value:.15g}" for value in x] if bins and edges is None else x,

@@ -109,7 +109,7 @@ def evaluate(
 ) -> Evaluation:
     """See `Model.evaluate`. With `profiles`, it also sums what effect plots need."""
     names, axes = _column_names(by), list(number_axes(state.design)) if profiles else []
-    inputs = replace(state.design.recipe.inputs, clusters=(), fold_by=None)
+    inputs = replace(state.design.layout.inputs, clusters=(), fold_by=None)
     classes = state.classes if state.several else [None]
     with Engine(memory, progress) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs, names)

@@ -71,7 +71,7 @@ def has_exposure(scorer: Scorer) -> bool:
     """Whether the offset multiplies the mean."""
     family = scorer.predictor.family
     logged = family.link == "log" and family.columns[1] <= 2
-    return logged and bool(scorer.recipe.inputs.offsets)
+    return logged and bool(scorer.layout.inputs.offsets)
 
 
 def ranks_by_odds(scorer: Scorer) -> bool:
@@ -87,13 +87,13 @@ class _Meter:
         self, scorer: Scorer, classes: int, by: Sequence[str], axes: Sequence[Expr]
     ) -> None:
         self.scorer, predictor = scorer, scorer.predictor
-        self.family = predictor.family.fitted(predictor.extras)
+        self.family = predictor.family.fitted(predictor.auxiliary)
         self.counts, self.sums = Counter[str](), Sums()
         most = min(max(ALL_BINS // classes, LEAST_BINS), MOST_BINS)
         self.rates = [Binner(most, 3, ROUNDING_BITS) for _ in range(classes)]
         apart = self.family.counts_trials and has_exposure(scorer)
         self.chances = [Binner(most, 2, ROUNDING_BITS)] if apart else []
-        levels = scorer.recipe.inputs.label_columns
+        levels = scorer.layout.inputs.label_columns
         self.by = {name: Grouper(2 + 2 * classes, name in levels) for name in by}
         self.profiles = {axis: Binner(PROFILE_BINS, 1) for axis in axes}
 
@@ -108,7 +108,7 @@ class _Meter:
 
     def _add_rows(self, rows: Rows, block: Block, arrays: list[pa.Array]) -> None:
         predictor, family = self.scorer.predictor, self.family
-        y, offset, weight, weights = self.scorer.recipe.outcome(rows, family)
+        y, offset, weight, weights = self.scorer.layout.outcome(rows, family)
         weight = np.ones(len(rows)) if weight is None else weight
         bare = product(block, predictor.coefficients)
         eta = predictor.pushed(bare if offset is None else bare + offset, block)

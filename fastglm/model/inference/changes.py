@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.design.formula import Variable
+from fastglm.design.layout import BINNED
 from fastglm.design.matrix import Design, Product
-from fastglm.design.recipe import BINNED
 from fastglm.expressions import Column, Expr, columns
 from fastglm.model.inference.slopes import ONE, ZERO, curve_slope, derivative
 
@@ -28,14 +28,14 @@ class Section(Design):
         return [p._replace(start=int(start)) for p, start in zip(self.chosen, starts)]
 
     @cached_property
-    def places(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
         """Where the columns after the constant stand in the whole design's block."""
         return np.r_[tuple(product.span for product in self.chosen)]
 
 
 def _section(design: Design, products: Sequence[Product]) -> Section:
     chosen = tuple(sorted(products, key=lambda product: product.start))
-    return Section(design.recipe, design.factors, design.curves, False, chosen)
+    return Section(design.layout, design.factors, design.curves, False, chosen)
 
 
 def _holding(design: Design, variables: Sequence[Variable]) -> list[Product]:
@@ -72,7 +72,7 @@ class Contrast(NamedTuple):
 
 
 def _by_variable(design: Design, variable: Variable, ones: int) -> Section:
-    row, products = design.recipe.number_rows[variable.name], []
+    row, products = design.layout.number_rows[variable.name], []
     for product in _holding(design, [variable]):
         numbers = tuple(ones if at == row else at for at in product.numbers)
         curves = tuple(
@@ -84,21 +84,21 @@ def _by_variable(design: Design, variable: Variable, ones: int) -> Section:
 
 
 def _of_factor(design: Design, name: str, variable: Variable) -> Contrast:
-    at = design.recipe.factor_rows[variable.name]
+    at = design.layout.factor_rows[variable.name]
     factor, section = design.factors[at], _section(design, _holding(design, [variable]))
     return Contrast(name, factor.names, factor.reference, section, at)
 
 
 def _of_levels(design: Design, column: str, users: list[Variable]) -> Contrast | None:
     """The contrast of a column that is itself a factor or a boolean."""
-    recipe, section = design.recipe, _section(design, _holding(design, users))
-    offsets = [v for v in recipe.inputs.offsets if column in columns(v.expr)]
+    layout, section = design.layout, _section(design, _holding(design, users))
+    offsets = [v for v in layout.inputs.offsets if column in columns(v.expr)]
     for variable in users:
         own = variable.expr == Column(column) and variable.transform not in BINNED
-        if own and recipe.is_factor(variable):
+        if own and layout.is_factor(variable):
             found = _of_factor(design, column, variable)
             others = [v for v in users if v != variable or column in _used(v)[1:]]
-            labels = design.factors[recipe.factor_rows[variable.name]].labels
+            labels = design.factors[layout.factor_rows[variable.name]].labels
             # No one value of the column stands for the pooled level.
             count = len(labels) if others or offsets else None
             return found._replace(
@@ -109,7 +109,7 @@ def _of_levels(design: Design, column: str, users: list[Variable]) -> Contrast |
                 column=column,
                 values=labels,
             )
-    if recipe.kinds[column] != "boolean":
+    if layout.kinds[column] != "boolean":
         return None
     both = pa.array([False, True])
     moved = (*users, *offsets)
@@ -120,13 +120,13 @@ def _of_number(
     design: Design, column: str, users: list[Variable], ones: int
 ) -> Slope | None:
     """The slope of a column, unless every variable only jumps with it."""
-    recipe, chain = design.recipe, []
+    layout, chain = design.layout, []
     for variable in users:
-        if variable.name in recipe.measures and variable.transform not in BINNED:
-            slope = derivative(recipe.measures[variable.name].expr, column)
+        if variable.name in layout.measures and variable.transform not in BINNED:
+            slope = derivative(layout.measures[variable.name].expr, column)
             if slope != ZERO:
                 chain.append((slope, _by_variable(design, variable, ones)))
-    offsets = (derivative(v.expr, column) for v in recipe.inputs.offsets)
+    offsets = (derivative(v.expr, column) for v in layout.inputs.offsets)
     moving = tuple(slope for slope in offsets if slope != ZERO)
     return Slope(column, tuple(chain), moving) if chain else None
 
@@ -135,9 +135,9 @@ def _of_variable(
     design: Design, name: str, variable: Variable, ones: int
 ) -> Slope | Contrast:
     """The change in a variable as it stands, such as `year(date)` or `I(x > 3)`."""
-    if design.recipe.is_factor(variable):
+    if design.layout.is_factor(variable):
         return _of_factor(design, name, variable)
-    if design.recipe.kind(variable) == "boolean":
+    if design.layout.kind(variable) == "boolean":
         section = _section(design, _holding(design, [variable]))
         return Contrast(name, ["False", "True"], 0, section, None, (variable,))
     return Slope(name, ((ONE, _by_variable(design, variable, ones)),))
@@ -154,7 +154,7 @@ def changes(design: Design, ones: int) -> Iterator[Slope | Contrast]:
     are left out.
     """
     users: dict[str, list[Variable]] = {}
-    for variable in design.recipe.inputs.predictors:
+    for variable in design.layout.inputs.predictors:
         if _holding(design, [variable]):
             for column in dict.fromkeys(_used(variable)):
                 users.setdefault(column, []).append(variable)

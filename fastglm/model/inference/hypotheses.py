@@ -38,7 +38,7 @@ def likelihood_ratio(one: State, other: State) -> pd.Series:
     _check_comparable(small, large)
     few, many = small.statistics, large.statistics
     df, family = many.parameters - few.parameters, large.predictor.family
-    estimated = large.design.recipe.inputs.family.extras  # type: ignore[union-attr]
+    estimated = large.design.layout.inputs.family.auxiliary  # type: ignore[union-attr]
     gain = 2 * (many.loglik - few.loglik) if estimated else few.deviance - many.deviance
     if df == 0:
         raise ArgumentError(
@@ -68,7 +68,7 @@ def likelihood_ratio(one: State, other: State) -> pd.Series:
 def _check_comparable(small: State, large: State) -> None:
     for state in (small, large):
         require_covariance(state, "a likelihood-ratio test")
-    few, many = (state.design.recipe.inputs for state in (small, large))
+    few, many = (state.design.layout.inputs for state in (small, large))
     if few.family != many.family:
         raise ArgumentError("The models must have the same family and link.")
     counts = small.statistics.nobs, large.statistics.nobs
@@ -89,4 +89,4 @@ def _check_comparable(small: State, large: State) -> None:
 def _class_rows(state: State) -> list[float]:
     """The rows of each class of a labelled response, which the fingerprint omits."""
     design = state.design
-    return design.factors[-1].rows.round(6).tolist() if design.recipe.labelled else []
+    return design.factors[-1].rows.round(6).tolist() if design.layout.labelled else []

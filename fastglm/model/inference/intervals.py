@@ -17,12 +17,12 @@ from fastglm.model.tables import critical_value, require_covariance
 def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
     """Rows `r` and signs `s` such that the covariance is the sum of `s r r'`."""
     covariance = require_covariance(state, "an interval")
-    own = covariance.places < state.design.width
+    own = covariance.indices < state.design.width
     matrix = np.nan_to_num(covariance.matrix[np.ix_(own, own)])
     scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-300
     values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
     root = np.zeros((len(values), state.design.width))
-    root[:, covariance.places[own]] = (vectors * np.sqrt(np.abs(values))).T * scale
+    root[:, covariance.indices[own]] = (vectors * np.sqrt(np.abs(values))).T * scale
     return root, np.sign(values) + 0 * covariance.matrix.sum()
 
 

@@ -16,9 +16,9 @@ import pandas as pd
 import pyarrow as pa
 
 from fastglm.design.formula import Variable
+from fastglm.design.layout import BINNED, Inputs
 from fastglm.design.levels import encode
 from fastglm.design.reading import binned
-from fastglm.design.recipe import BINNED, Inputs
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan
 from fastglm.errors import DataError, FitWarning
@@ -78,11 +78,11 @@ class _View:
         known: dict[int, np.ndarray],
     ) -> None:
         self.plan, self.table, self.known = plan, table, known
-        self.design, self.recipe = plan.scorer.design, plan.scorer.recipe
-        self.family, weight = plan.scorer.predictor.family, self.recipe.weight(rows)
+        self.design, self.layout = plan.scorer.design, plan.scorer.layout
+        self.family, weight = plan.scorer.predictor.family, self.layout.weight(rows)
         self.weight = np.ones(len(rows)) if weight is None else weight
         self.offset, self.block = (
-            self.recipe.offset(rows),
+            self.layout.offset(rows),
             self.design.block(rows, known),
         )
         self.linear = product(self.block, plan.stack)
@@ -109,12 +109,12 @@ class _View:
         """A section's block, and its share of the linear predictors."""
         stack, block = self.plan.stack, section.block(rows, known)
         return block, product(
-            block, np.c_[np.zeros(len(stack)), stack[:, section.places]]
+            block, np.c_[np.zeros(len(stack)), stack[:, section.indices]]
         )
 
     def _leans(self, section: Section, block: Block, weight: np.ndarray) -> bool:
         """Whether some row has a value in an aliased column of the section."""
-        lost = np.isin(section.places, self.plan.aliased)
+        lost = np.isin(section.indices, self.plan.aliased)
         if not lost.any():
             return False
         return bool((product(block, np.r_[0.0, lost][None]) * weight).any())
@@ -148,7 +148,7 @@ class _View:
             gradient = _accumulate(self.block, self._bend(rise[:count], each))
             for section, block, inner in parts:
                 direct = _accumulate(block, self.jacobian * inner)
-                gradient[..., section.places] += direct[..., 1:]
+                gradient[..., section.indices] += direct[..., 1:]
             self._record(sums, n, 1, 0, gradient=gradient)
 
     def _bend(self, rise: np.ndarray, each: np.ndarray) -> np.ndarray:
@@ -176,7 +176,7 @@ class _View:
         for level in sorted(range(size), key=lambda at: at != contrast.reference):
             self._set(rows, contrast, level)
             block, part = self._part(section, rows, known)
-            _, mean, jacobian = self._means(rest + part, self.recipe.offset(rows))
+            _, mean, jacobian = self._means(rest + part, self.layout.offset(rows))
             base = part[count:] if base is None else base
             found = {
                 "value": np.einsum("kr,r->k", mean, self.weight),
@@ -185,26 +185,26 @@ class _View:
             }
             if self.plan.gradients:
                 gradient = found["gradient"] = _accumulate(self.block, jacobian)
-                gradient[..., section.places] = _accumulate(block, jacobian)[..., 1:]
+                gradient[..., section.indices] = _accumulate(block, jacobian)[..., 1:]
             self._record(sums, n, size, level, **found)
 
     def _add_factored(
         self, sums: Sums, n: int, contrast: Contrast, rest: np.ndarray
     ) -> None:
         """All levels at once, where a level only multiplies the mean or adds to it."""
-        places = contrast.section.places
-        b, size = self.plan.stack[0, places], len(places)
+        indices = contrast.section.indices
+        b, size = self.plan.stack[0, indices], len(indices)
         jacobian = self._means(rest, self.offset)[2]
         logged, rise = self.family.link == "log", jacobian.sum()
         scale = np.exp(b) if logged else np.ones(size)
         found = {
             "value": (rise * (scale if logged else b))[:, None],  # up to a constant
-            "aliased": np.isin(places, self.plan.aliased),
+            "aliased": np.isin(indices, self.plan.aliased),
             "limit": 0,
         }
         if self.plan.gradients:
             gradient = np.outer(scale, _accumulate(self.block, jacobian))
-            gradient[:, places] = np.diag(rise * scale)
+            gradient[:, indices] = np.diag(rise * scale)
             found["gradient"] = gradient[:, None, None]
         self._record(sums, n, size, slice(None), **found)
 
@@ -217,7 +217,7 @@ class _View:
             table = table.set_column(at, contrast.column, same)
         for variable in contrast.others:
             if contrast.column is None:
-                rows.numbers[self.recipe.number_rows[variable.name]] = level
+                rows.numbers[self.layout.number_rows[variable.name]] = level
             else:
                 self._evaluate(rows, variable, table)
         if contrast.factor is not None:
@@ -225,19 +225,19 @@ class _View:
 
     def _evaluate(self, rows: Rows, variable: Variable, table: pa.RecordBatch) -> None:
         """Write a variable's values on a table into the rows."""
-        recipe, name = self.recipe, variable.name
-        if variable in recipe.inputs.offsets:
-            row = recipe.offset_rows.start + recipe.inputs.offsets.index(variable)
+        layout, name = self.layout, variable.name
+        if variable in layout.inputs.offsets:
+            row = layout.offset_rows.start + layout.inputs.offsets.index(variable)
             rows.numbers[row] = numbers(evaluate(variable.expr, table))
-        if name in recipe.measures:
-            value = evaluate(recipe.measures[name].expr, table)
-            rows.numbers[recipe.number_rows[name]] = numbers(value)
-        if name not in recipe.factor_rows:
+        if name in layout.measures:
+            value = evaluate(layout.measures[name].expr, table)
+            rows.numbers[layout.number_rows[name]] = numbers(value)
+        if name not in layout.factor_rows:
             return
-        at = recipe.factor_rows[name]
+        at = layout.factor_rows[name]
         if variable.transform in BINNED:
             cut = binned(
-                replace(rows, labels=(wrap(np.zeros(0)),) * len(rows.codes)), recipe
+                replace(rows, labels=(wrap(np.zeros(0)),) * len(rows.codes)), layout
             )
             codes, labels, absent = cut.codes[at], cut.labels[at], None
         else:
@@ -280,9 +280,9 @@ def _errors(state: State, gradient: np.ndarray) -> np.ndarray:
     gradient[..., 1 : 1 + len(basis.centre)] -= gradient[..., :1] * basis.centre
     if len(basis.targets):
         gradient[..., basis.targets] = gradient @ basis.mixes.T
-    own = covariance.places < state.predictor.coefficients.size
+    own = covariance.indices < state.predictor.coefficients.size
     flat = gradient.reshape(*gradient.shape[:2], state.predictor.coefficients.size)
-    g = flat[..., covariance.places[own]]
+    g = flat[..., covariance.indices[own]]
     return np.sqrt(((g @ covariance.matrix[np.ix_(own, own)]) * g).sum(axis=-1))
 
 
@@ -313,10 +313,10 @@ def _plan(state: State, scorer: Scorer) -> _Plan:
     covered = not design.absorbed or predictor.family.link == "identity"
     return _Plan(
         scorer,
-        list(changes(design, scorer.recipe.height)),
+        list(changes(design, scorer.layout.height)),
         np.vstack([state.plain, *limits]),
         len(state.classes) if state.several else 1,
-        np.intersect1d(state.aliased, design.columns.places),
+        np.intersect1d(state.aliased, design.columns.indices),
         covered and state.covariance is not None,
     )
 
@@ -326,7 +326,7 @@ def marginal_effects(
 ) -> pd.DataFrame:
     """See `Model.marginal_effects`."""
     critical_value(state, level)  # a wrong level is refused before the read
-    fitted = state.design.recipe.inputs
+    fitted = state.design.layout.inputs
     inputs = Inputs(fitted.formula, None, fitted.weights, fitted.frequencies)
     with Engine() as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs)

@@ -11,9 +11,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from fastglm.design.formula import Variable
+from fastglm.design.layout import ABSORBED, BINNED
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
-from fastglm.design.recipe import ABSORBED, BINNED
 from fastglm.expressions import Call, Column, Expr, Literal, columns
 
 # An expression with more products than this, or a higher power, stays one atom.
@@ -57,7 +57,7 @@ def _monomials(expr: Expr) -> set[Monomial]:
 
 def _spanned(design: Design, variable: Variable) -> set[Monomial]:
     """The products that a variable's numbers span."""
-    if variable.name in design.recipe.factor_rows:
+    if variable.name in design.layout.factor_rows:
         return {_ONE} if variable.times is None else _monomials(variable.times)
     own, transform = _monomials(variable.expr), variable.transform
     if transform is None:
@@ -74,10 +74,10 @@ def _spanned(design: Design, variable: Variable) -> set[Monomial]:
 def _parts(design: Design) -> dict[str, list[_Part]]:
     """The parts of the intercept, of each term and of each absorbed effect, by name."""
     found = {"the intercept": [_Part(_ONE)]} if design.constant else {}
-    places = design.recipe.factor_rows
+    indices = design.layout.factor_rows
     for term in design.formula.terms:
         names = (variable.name for variable in term.variables)
-        factors = tuple(design.factors[places[n]] for n in names if n in places)
+        factors = tuple(design.factors[indices[n]] for n in names if n in indices)
         products = reduce(_times, (_spanned(design, v) for v in term.variables))
         found[term.name] = [_Part(monomial, factors) for monomial in products]
     for factor in design.factors:

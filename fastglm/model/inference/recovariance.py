@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastglm.design.recipe import named_keys
+from fastglm.design.layout import named_keys
 from fastglm.design.rows import Rows, concatenate
 from fastglm.engine import Engine, Scan
 from fastglm.errors import DataError, FitWarning
@@ -67,20 +67,20 @@ def with_cov(
     """See `Model.with_cov`."""
     kind, before = check_kind(cov), require_covariance(state, "with_cov")
     inputs = replace(
-        state.design.recipe.inputs, clusters=named_keys("cluster", cluster, data)
+        state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)
     )
     predictor, statistics = state.predictor, state.statistics
-    family, free = predictor.family, before.places
+    family, free = predictor.family, before.indices
     with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, inputs=inputs)
-        design, scan = replace(state.design, recipe=scorer.recipe), Scan(engine, source)
+        design, scan = replace(state.design, layout=scorer.layout), Scan(engine, source)
         read = partial(_with_sample, scorer), partial(_rows, scorer)
-        sample = scan.load(*read, _some, scorer.recipe.row_bytes, "Reading")
+        sample = scan.load(*read, _some, scorer.layout.row_bytes, "Reading")
         if not sample:
             raise DataError(f"{source.name} has none of the rows that were fitted.")
         if design.absorbed:
             scan.spill()
-            lost = np.setdiff1d(design.columns.places, free)
+            lost = np.setdiff1d(design.columns.indices, free)
             free = absorbed_places(
                 design, family, ~np.isnan(predictor.coefficients[0]), lost
             )
@@ -89,12 +89,12 @@ def with_cov(
             family, predictor.basis, design.width, free, statistics.df_resid, limits
         )
         b, sweeper = (
-            objective.parameters(predictor.coefficients, predictor.extras),
+            objective.parameters(predictor.coefficients, predictor.auxiliary),
             Sweeper(scan, design, family),
         )
         job = objective.outline(b) if design.absorbed else objective.at(b, True)
-        fitted = family.fitted(predictor.extras)
-        given = replace(predictor, family=fitted, extras=np.zeros(0), limits=limits)
+        fitted = family.fitted(predictor.auxiliary)
+        given = replace(predictor, family=fitted, auxiliary=np.zeros(0), limits=limits)
         given = replace(given, coefficients=objective.predictor(b).coefficients)
         point, totals, sums = sweeper.run(
             together(job, ask(Totals(fitted)), ask(Derivatives(given)))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from fastglm.design.curves import Curve
+from fastglm.design.layout import ABSORBED
 from fastglm.design.matrix import Design, Product
-from fastglm.design.recipe import ABSORBED
 from fastglm.errors import choose
 from fastglm.expressions.sql import exp
 from fastglm.families import Multinomial
@@ -31,7 +31,7 @@ TOO_LARGE = 1e150
 
 def to_sql(state: State, dialect: str, unseen: str) -> str | dict[Any, str]:
     """See `Model.to_sql`."""
-    sql = Dialect(dialect, state.design.recipe.kinds, state.zones)
+    sql = Dialect(dialect, state.design.layout.kinds, state.zones)
     printer = _Printer(state, sql, choose("unseen", unseen, UNSEEN))
     guards = [*printer.missing(), *printer.refused()]
     if state.several:
@@ -93,13 +93,13 @@ class _Printer:
     def __init__(self, state: State, sql: Dialect, unseen: str) -> None:
         self.sql, self._unseen, self._basis = sql, unseen, state.predictor.basis
         self._design: Design = state.design
-        recipe, factors = state.design.recipe, state.design.factors
+        layout, factors = state.design.layout, state.design.factors
         self.zero = sql.number(0)
-        self._numbers = [number(v.expr, recipe, sql) for v in recipe.measures.values()]
-        self.offsets = [number(v.expr, recipe, sql) for v in recipe.inputs.offsets]
+        self._numbers = [number(v.expr, layout, sql) for v in layout.measures.values()]
+        self.offsets = [number(v.expr, layout, sql) for v in layout.inputs.offsets]
         self.factors: list[Bands | Levels] = [
-            Bands(factor, recipe, sql) if factor.breaks else Levels(factor, recipe, sql)
-            for factor in factors[: len(factors) - recipe.labelled]
+            Bands(factor, layout, sql) if factor.breaks else Levels(factor, layout, sql)
+            for factor in factors[: len(factors) - layout.labelled]
         ]
 
     def missing(self) -> Branches:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import JOINT, Factor
-from fastglm.design.recipe import ABSORBED, Recipe
 from fastglm.expressions import Call, Column, Expr, Kind, kind_of, result_kind
 from fastglm.expressions.sql import exp, to_number, to_sqlglot
 from fastglm.model.output.sql_dialect import Dialect, case
@@ -18,11 +18,11 @@ _FROM_TEXT: dict[Kind, Any] = {
 }
 
 
-def number(expr: Expr, recipe: Recipe, sql: Dialect) -> str:
+def number(expr: Expr, layout: VariableLayout, sql: Dialect) -> str:
     """An expression as a DOUBLE, which may be NULL or NaN."""
-    if isinstance(expr, Column) and recipe.kinds[expr.name] == "number":
+    if isinstance(expr, Column) and layout.kinds[expr.name] == "number":
         return sql.cast(sql.print(exp.column(expr.name, quoted=True)), "DOUBLE")
-    return sql.print(to_number(expr, recipe.kinds, sql.name, sql.zones))
+    return sql.print(to_number(expr, layout.kinds, sql.name, sql.zones))
 
 
 class _Part(NamedTuple):
@@ -32,7 +32,9 @@ class _Part(NamedTuple):
     constants: list[str | None]
 
 
-def _part(expr: Expr, labels: list[Any], kind: Kind, of: Recipe, sql: Dialect) -> _Part:
+def _part(
+    expr: Expr, labels: list[Any], kind: Kind, of: VariableLayout, sql: Dialect
+) -> _Part:
     column = expr.name if isinstance(expr, Column) else None
     # A dictionary counts as text in a fit, but a table holds its numbers or times.
     kind = "time" if column in sql.zones else kind
@@ -49,18 +51,18 @@ def _part(expr: Expr, labels: list[Any], kind: Kind, of: Recipe, sql: Dialect) -
     return _Part(sql.print(node), constants)
 
 
-def _parts(factor: Factor, recipe: Recipe, sql: Dialect) -> list[_Part]:
+def _parts(factor: Factor, layout: VariableLayout, sql: Dialect) -> list[_Part]:
     variable, labels = factor.variable, factor.labels.to_pylist()
     exprs: Sequence[Expr] = [variable.expr]
     if variable.transform == ABSORBED and isinstance(variable.expr, Call):
         exprs = variable.expr.args
-    kinds = [result_kind(expr, recipe.kinds) for expr in exprs]
+    kinds = [result_kind(expr, layout.kinds) for expr in exprs]
     if len(exprs) == 1:
         kind = "time" if kinds == ["time"] else kind_of(factor.labels.type) or "text"
-        return [_part(exprs[0], labels, kind, recipe, sql)]
+        return [_part(exprs[0], labels, kind, layout, sql)]
     pieces = zip(*(label.split(JOINT, len(exprs) - 1) for label in labels))
     return [
-        _part(expr, [*map(_FROM_TEXT.get(kind, str), texts)], kind, recipe, sql)
+        _part(expr, [*map(_FROM_TEXT.get(kind, str), texts)], kind, layout, sql)
         for expr, kind, texts in zip(exprs, kinds, pieces)
     ]
 
@@ -68,8 +70,8 @@ def _parts(factor: Factor, recipe: Recipe, sql: Dialect) -> list[_Part]:
 class Levels:
     """A factor of labels, or of combinations of them."""
 
-    def __init__(self, factor: Factor, recipe: Recipe, sql: Dialect) -> None:
-        self.factor, self._parts = factor, _parts(factor, recipe, sql)
+    def __init__(self, factor: Factor, layout: VariableLayout, sql: Dialect) -> None:
+        self.factor, self._parts = factor, _parts(factor, layout, sql)
         self.subject = self._parts[0].subject
         if len(self._parts) > 1:
             texts = (sql.cast(part.subject, "TEXT") for part in self._parts)
@@ -117,8 +119,8 @@ class Levels:
 class Bands:
     """A factor of intervals, from `cut` or `qcut`."""
 
-    def __init__(self, factor: Factor, recipe: Recipe, sql: Dialect) -> None:
-        self.factor, self.subject = factor, number(factor.variable.expr, recipe, sql)
+    def __init__(self, factor: Factor, layout: VariableLayout, sql: Dialect) -> None:
+        self.factor, self.subject = factor, number(factor.variable.expr, layout, sql)
         self._below = "<=" if factor.variable.right else "<"
         self._edges = [sql.number(edge) for edge in factor.breaks or ()]
 

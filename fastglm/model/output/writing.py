@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastglm.design.recipe import Inputs
+from fastglm.design.layout import Inputs
 from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, choose
 from fastglm.expressions.arrays import wrap
@@ -50,7 +50,7 @@ class _Output(NamedTuple):
 
 def _output(state: State, kind: str, name: str) -> _Output:
     design, family = state.design, state.predictor.family
-    response = design.factors[-1] if design.recipe.labelled else None
+    response = design.factors[-1] if design.layout.labelled else None
     if choose("kind", kind, ("response", "link", "class")) == "class":
         if not state.classes:
             raise ArgumentError(

@@ -11,9 +11,9 @@ import numpy as np
 
 from fastglm.design.curves import Curve
 from fastglm.design.formula import Formula, Key, Term, Variable
+from fastglm.design.layout import BINNED, CURVES, Inputs, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
-from fastglm.design.recipe import BINNED, CURVES, Inputs, Recipe
 from fastglm.design.terms import MAX_DEGREE
 from fastglm.errors import ArgumentError
 from fastglm.expressions import Column, Expr, Kind, parse, unparse
@@ -164,7 +164,7 @@ def _write_factor(factor: Factor) -> Field:
     }
 
 
-def _read_factor(field: Field, variable: Variable, recipe: Recipe) -> Factor:
+def _read_factor(field: Field, variable: Variable, layout: VariableLayout) -> Factor:
     name, labels = variable.name, fields.read_labels(field["labels"])
     expect(field["name"] == name, "the factors are not those of the formula")
     pooled, reference = typed(field["pooled"], bool), typed(field["reference"], int)
@@ -172,7 +172,7 @@ def _read_factor(field: Field, variable: Variable, recipe: Recipe) -> Factor:
     expect(0 <= reference < size, f"the reference of {name} is out of range")
     breaks = None
     if variable.transform in BINNED:
-        breaks = recipe.breaks.get(name, variable.breaks) or ()
+        breaks = layout.breaks.get(name, variable.breaks) or ()
         fields.read_places(labels.to_pylist(), name, 0, len(breaks) - 1)
     rows, exposure = (
         read_array(field[sums], f"the {sums} of {name}", [size], finite=False)
@@ -207,7 +207,7 @@ def _read_curve(field: Field, name: str) -> Curve:
 
 def write_design(design: Design) -> Field:
     """The fields that describe the inputs, and what the fit learned of them."""
-    recipe, inputs = design.recipe, design.recipe.inputs
+    layout, inputs = design.layout, design.layout.inputs
     return {
         "formula": _write_formula(inputs),
         "family": write_family(inputs.family),
@@ -215,8 +215,8 @@ def write_design(design: Design) -> Field:
         "freq_weights": inputs.frequencies and _write_variable(inputs.frequencies),
         "cluster": [_write_key(key) for key in inputs.clusters],
         "fold_by": inputs.fold_by and _write_key(inputs.fold_by),
-        "kinds": dict(recipe.kinds),
-        "quantiles": {name: write_array(b) for name, b in recipe.breaks.items()},
+        "kinds": dict(layout.kinds),
+        "quantiles": {name: write_array(b) for name, b in layout.breaks.items()},
         "factors": [_write_factor(factor) for factor in design.factors],
         "curves": {name: _write_curve(c) for name, c in design.curves.items()},
         "every_level": design.every_level,
@@ -244,7 +244,7 @@ def read_design(file: Field) -> Design:
     for found, transforms in ((breaks, ("qcut",)), (curves, CURVES)):
         wanted = {v.name for v in inputs.predictors if v.transform in transforms}
         expect(found.keys() == wanted, "the transforms are not those of the formula")
-    recipe, saved = Recipe(inputs, kinds, breaks), listed(file["factors"], dict)
-    expect(len(saved) == len(recipe.factors), "a factor is missing or extra")
-    factors = tuple(_read_factor(*pair, recipe) for pair in zip(saved, recipe.factors))
-    return Design(recipe, factors, curves, typed(file["every_level"], bool))
+    layout, saved = VariableLayout(inputs, kinds, breaks), listed(file["factors"], dict)
+    expect(len(saved) == len(layout.factors), "a factor is missing or extra")
+    factors = tuple(_read_factor(*pair, layout) for pair in zip(saved, layout.factors))
+    return Design(layout, factors, curves, typed(file["every_level"], bool))

@@ -125,8 +125,8 @@ def _layout(design: Design) -> Field:
         }
         for product in design.products
     ]
-    names, places, _ = design.columns
-    return {"products": products, "names": names, "places": places.tolist()}
+    names, indices, _ = design.columns
+    return {"products": products, "names": names, "places": indices.tolist()}
 
 
 def _write_state(state: State) -> Field:
@@ -163,8 +163,8 @@ def _read_state(file: Field) -> State:
     expect(file["layout"] == _layout(design), "its layout is not that of its formula")
     size, history = predictor.coefficients.size, file["history"]
     aliased = fields.read_places(file["aliased"], "aliased", 0, design.width)
-    places = fields.read_places(file["separated"]["places"], "separated", 0, size)
-    limits = read_array(file["separated"]["limits"], "separated", places.shape, False)
+    indices = fields.read_places(file["separated"]["places"], "separated", 0, size)
+    limits = read_array(file["separated"]["limits"], "separated", indices.shape, False)
     covariance, penalty = file["covariance"], file["penalty"]
     zones = typed(file.get("zones", {}), dict)
     statistics = Statistics(
@@ -184,10 +184,10 @@ def _read_state(file: Field) -> State:
         covariance=(
             None
             if covariance is None
-            else _read_covariance(covariance, size + len(predictor.extras))
+            else _read_covariance(covariance, size + len(predictor.auxiliary))
         ),
         aliased=tuple(aliased.tolist()),
-        separated=dict(zip(places.tolist(), limits.tolist())),
+        separated=dict(zip(indices.tolist(), limits.tolist())),
         penalty=None if penalty is None else _read_penalty(penalty),
         zones={name: typed(zone, str) for name, zone in zones.items()},
     )
@@ -198,7 +198,7 @@ def _write_predictor(predictor: Predictor) -> Field:
     return {
         "family": saved_design.write_family(predictor.family),
         "coefficients": write_array(predictor.coefficients),
-        "extras": write_array(predictor.extras),
+        "extras": write_array(predictor.auxiliary),
         "limits": [write_array(limit) for limit in predictor.limits],
         "centre": write_array(basis.centre),
         "targets": [int(at) for at in basis.targets],
@@ -209,9 +209,9 @@ def _write_predictor(predictor: Predictor) -> Field:
 def _read_predictor(field: Field, design: Design) -> Predictor:
     family, asked = (
         saved_design.read_family(field["family"]),
-        design.recipe.inputs.family,
+        design.layout.inputs.family,
     )
-    labelled, response = design.recipe.labelled, design.formula.response
+    labelled, response = design.layout.labelled, design.formula.response
     classes = design.factors[-1].size if labelled else len(response)
     expect(
         asked
@@ -233,8 +233,8 @@ def _read_predictor(field: Field, design: Design) -> Predictor:
         basis = Basis(basis.centre, targets, mixes)
     limits = tuple(read_array(limit, "a limit", shape) for limit in field["limits"])
     expect(not limits or family.function.ends[0], "its link has no limits")
-    extras = read_array(field["extras"], "extras", [family.extras], finite=False)
-    return Predictor(family, basis, coefficients, extras, limits)
+    auxiliary = read_array(field["extras"], "extras", [family.auxiliary], finite=False)
+    return Predictor(family, basis, coefficients, auxiliary, limits)
 
 
 def _write_covariance(covariance: Covariance) -> Field:
@@ -243,19 +243,19 @@ def _write_covariance(covariance: Covariance) -> Field:
         "clusters": {name: int(count) for name, count in covariance.clusters.items()},
         "df": fields.write_number(covariance.df),
         "warnings": list(covariance.warnings),
-        "places": covariance.places.tolist(),
+        "places": covariance.indices.tolist(),
         "matrix": fields.write_square(covariance.matrix),
     }
 
 
 def _read_covariance(field: Field, parameters: int) -> Covariance:
-    places = fields.read_places(field["places"], "the covariance", 0, parameters)
+    indices = fields.read_places(field["places"], "the covariance", 0, parameters)
     expect(field["kind"] in KINDS, "its covariance is of an unknown kind")
     return Covariance(
         kind=field["kind"],
         clusters=fields.counts(field["clusters"]),
-        places=places,
-        matrix=fields.read_square(field["matrix"], len(places)),
+        indices=indices,
+        matrix=fields.read_square(field["matrix"], len(indices)),
         df=fields.read_number(field["df"]),
         warnings=listed(field["warnings"], str),
     )

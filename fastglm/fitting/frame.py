@@ -10,16 +10,16 @@ import numpy as np
 from fastglm.design import curves
 from fastglm.design.basis import Basis
 from fastglm.design.formula import Variable
+from fastglm.design.layout import CURVES, VariableLayout
 from fastglm.design.levels import Tally, learn_factor, merge
 from fastglm.design.matrix import Design
 from fastglm.design.reading import binned, read
-from fastglm.design.recipe import CURVES, Recipe
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan, Split
 from fastglm.engine.process import one_blas_thread
 from fastglm.errors import DataError, FormulaError
 from fastglm.families import Family
-from fastglm.fitting.request import Request
+from fastglm.fitting.options import FitOptions
 from fastglm.kernels.block import add_transposed
 from fastglm.passes import quantiles
 from fastglm.passes.derivatives import weighted
@@ -37,13 +37,13 @@ _SEVERAL_BLAS_THREADS, _WORTH_BLAS_THREADS = 32, 2_000
 
 
 @dataclass
-class Study:
+class ModelFrame:
     """A frozen design, with the means to sweep all its rows and the pilot's.
 
     Where the pilot is all the rows, `pilot` is None and `full` sweeps those.
     """
 
-    request: Request
+    options: FitOptions
     design: Design
     family: Family
     survey: Survey
@@ -75,43 +75,43 @@ def _costs(design: Design, family: Family) -> tuple[float, float]:
     )
 
 
-def _rows(recipe: Recipe, batch: Batch) -> Rows:
-    return read(batch, recipe).rows
+def _rows(layout: VariableLayout, batch: Batch) -> Rows:
+    return read(batch, layout).rows
 
 
-def prepare(request: Request, data: Any, engine: Engine) -> Study:
+def prepare(options: FitOptions, data: Any, engine: Engine) -> ModelFrame:
     """Read the data once, and learn from it all that the design needs."""
-    inputs = request.inputs
+    inputs = options.inputs
     source = open_source(
         data, inputs.columns, threads=engine.threads, labels=inputs.label_columns
     )
-    recipe, scan = Recipe(inputs, source.kinds), Scan(engine, source)
-    most = MOST_PENALISED if request.penalty else MOST_COEFFICIENTS
+    layout, scan = VariableLayout(inputs, source.kinds), Scan(engine, source)
+    most = MOST_PENALISED if options.penalty else MOST_COEFFICIENTS
     _check_size(len(inputs.formula.terms), most)
-    sampler = Sampler(recipe, scan.sample_bytes)
-    surveyor = Surveyor(sampler, source.rows, request.refuse_missing, most)
+    sampler = Sampler(layout, scan.sample_bytes)
+    surveyor = Surveyor(sampler, source.rows, options.refuse_missing, most)
     survey = scan.load(
         surveyor.survey,
-        partial(_rows, recipe),
+        partial(_rows, layout),
         surveyor.gather,
-        recipe.row_bytes,
+        layout.row_bytes,
         "Survey",
     )
     if survey is None or not survey.rows:
         raise DataError(f"{source.name} has no rows to fit{_why_none(survey)}.")
-    survey = surveyor.merged([survey]) if recipe.factors else survey
+    survey = surveyor.merged([survey]) if layout.factors else survey
     sample = survey.sample.rows
-    whole = len(sample) == survey.rows and sample.boost is None
+    whole = len(sample) == survey.rows and sample.sampling_weight is None
     own = Split([sample], 1)
-    design = _freeze(request, recipe, survey, own, None if whole else scan)
+    design = _freeze(options, layout, survey, own, None if whole else scan)
 
-    family = _sized(request, design)
+    family = _sized(options, design)
     sparse = sum(effect.size for effect in design.absorbed)
     references = sum(bool(product.factors) for product in design.products)
     _check_size((design.width - references - sparse) * family.predictors, most)
     size = design.width * family.predictors
     if (size >= _SEVERAL_BLAS_THREADS or not whole) and (
-        size < _WORTH_BLAS_THREADS or sparse or request.penalty
+        size < _WORTH_BLAS_THREADS or sparse or options.penalty
     ):
         engine.cleanup.enter_context(one_blas_thread())
     sample = design.settle(own.items[0])
@@ -119,13 +119,13 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
         scan.transform(design.settle)
     tasks = int(len(sample) * sum(_costs(design, family)) / _WORTH_THREADS)
     local = Sweeper(Split([sample], tasks), design, family)
-    full = Sweeper(local.store if whole else scan, design, family, request.max_passes)
+    full = Sweeper(local.store if whole else scan, design, family, options.max_passes)
     basis = Basis(np.zeros(design.leading - 1))
     if design.constant:
         sums = local.run(ask(_Centres()))["sums"][0]
         basis = Basis(sums[1:] / sums[0])
-    study = Study(
-        request,
+    frame = ModelFrame(
+        options,
         design,
         family,
         survey,
@@ -138,11 +138,11 @@ def prepare(request: Request, data: Any, engine: Engine) -> Study:
         dict(survey.dropped),
     )
     if survey.missing:
-        study.warnings.append(
+        frame.warnings.append(
             f"Dropped {survey.dropped['missing']:,} of {survey.rows + survey.dropped.total():,} "
             f"rows with a missing value: {_listed(survey)}."
         )
-    return study
+    return frame
 
 
 class _Centres:
@@ -182,11 +182,11 @@ def _check_size(coefficients: int, most: int) -> None:
         )
 
 
-def _sized(request: Request, design: Design) -> Family:
+def _sized(options: FitOptions, design: Design) -> Family:
     """The family for the response's classes."""
-    family, response = request.family, design.formula.response
+    family, response = options.family, design.formula.response
     classes = len(response)
-    if design.recipe.labelled:
+    if design.layout.labelled:
         classes, names = design.factors[-1].size, design.factors[-1].names
         advice = None
         if classes < 2:
@@ -201,40 +201,44 @@ def _sized(request: Request, design: Design) -> Family:
                 f"The response {response[0].name} has {classes} "
                 f"{'class' if classes == 1 else 'classes'} ({shown}). {advice}."
             )
-    return family.sized(classes, request.penalty is not None)
+    return family.sized(classes, options.penalty is not None)
 
 
 def _freeze(
-    request: Request, recipe: Recipe, survey: Survey, own: Split, scan: Scan | None
+    options: FitOptions,
+    layout: VariableLayout,
+    survey: Survey,
+    own: Split,
+    scan: Scan | None,
 ) -> Design:
     """Learn the curves, the bands and the levels. `own` holds the pilot."""
-    stateful = [v for v in recipe.inputs.predictors if v.transform in (*CURVES, "qcut")]
+    stateful = [v for v in layout.inputs.predictors if v.transform in (*CURVES, "qcut")]
     shapes, breaks = (
-        _learn(recipe, stateful, own.items[0], scan or own) if stateful else ({}, {})
+        _learn(layout, stateful, own.items[0], scan or own) if stateful else ({}, {})
     )
     tallies = survey.tallies
     if breaks:
-        recipe = replace(recipe, breaks=breaks)
-        own.transform(partial(binned, recipe=recipe))
+        layout = replace(layout, breaks=breaks)
+        own.transform(partial(binned, layout=layout))
         if scan:
-            scan.transform(partial(binned, recipe=recipe))
-        tallies = (scan or own).reduce(partial(_tally, recipe), _merged, "Bands")
+            scan.transform(partial(binned, layout=layout))
+        tallies = (scan or own).reduce(partial(_tally, layout), _merged, "Bands")
     factors = tuple(
         learn_factor(
             variable,
             found,
-            request.largest and variable not in recipe.inputs.response,
+            options.largest and variable not in layout.inputs.response,
             breaks.get(variable.name, variable.breaks),
         )
-        for variable, found in zip(recipe.factors, tallies)
+        for variable, found in zip(layout.factors, tallies)
     )
-    return Design(recipe, factors, shapes, request.penalty is not None)
+    return Design(layout, factors, shapes, options.penalty is not None)
 
 
-def _tally(recipe: Recipe, items: Iterator[Rows]) -> tuple[Tally, ...]:
+def _tally(layout: VariableLayout, items: Iterator[Rows]) -> tuple[Tally, ...]:
     total: tuple[Tally, ...] = ()
     for rows in items:
-        total = _merged([total, tally(rows, recipe)])
+        total = _merged([total, tally(rows, layout)])
     return total
 
 
@@ -243,12 +247,12 @@ def _merged(parts: Sequence[tuple[Tally, ...]]) -> tuple[Tally, ...]:
 
 
 def _learn(
-    recipe: Recipe, variables: list[Variable], pilot: Rows, store: Scan | Split
+    layout: VariableLayout, variables: list[Variable], pilot: Rows, store: Scan | Split
 ) -> tuple[dict[str, curves.Curve], dict[str, tuple[float, ...]]]:
     """Each curve, and the breaks of each `qcut`, from all the rows."""
-    rows = {v: recipe.number_rows[v.name] for v in variables}
+    rows = {v: layout.number_rows[v.name] for v in variables}
     weight = weighted(
-        np.ones(len(pilot)) * recipe.weights(pilot).frequency, pilot.boost
+        np.ones(len(pilot)) * layout.weights(pilot).frequency, pilot.sampling_weight
     )
     rough = {
         row: curves.rough_polynomials(pilot.numbers[row], weight, v.size or 1)
@@ -256,7 +260,7 @@ def _learn(
         if v.transform in ("poly", "scale", "center")
     }
     levels = {row: curves.quantile_levels(v) for v, row in rows.items()}
-    learned = quantiles.learn(store, recipe, pilot, levels, rough)
+    learned = quantiles.learn(store, layout, pilot, levels, rough)
     shapes, breaks = {}, {}
     for variable, row in rows.items():
         found = learned.quantiles[row]

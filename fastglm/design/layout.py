@@ -142,7 +142,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class VariableLayout:
     """Inputs whose types are known, so that each variable is a number or a factor.
 
     Predictors come first among both, so they stand in the same places when a model is
@@ -290,14 +290,14 @@ class Recipe:
     def weight(self, rows: Rows) -> np.ndarray | None:
         """The product of all the weights, and of a sample's boost."""
         parts = list(rows.numbers[self.response_rows.stop :, rows.window])
-        if rows.boost is not None:
-            parts.append(rows.boost[rows.window])
+        if rows.sampling_weight is not None:
+            parts.append(rows.sampling_weight[rows.window])
         return reduce(np.multiply, parts) if parts else None
 
     def weights(self, rows: Rows) -> Weights:
         """Each kind of weight on its own."""
-        places = self.weight_rows.items()
-        return Weights(**{name: rows.numbers[at, rows.window] for name, at in places})
+        indices = self.weight_rows.items()
+        return Weights(**{name: rows.numbers[at, rows.window] for name, at in indices})
 
     def exposure(self, rows: Rows) -> np.ndarray | None:
         """The weight, times `exp(offset)` under a log link; None where that is 1."""

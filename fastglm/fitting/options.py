@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from fastglm.design.formula import needs_columns, parse_formula
-from fastglm.design.recipe import Inputs, named_expression, named_keys
+from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
 from fastglm.families import Family, resolve
@@ -49,7 +49,7 @@ def refuse_others(others: Mapping[str, object], known: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Request:
+class FitOptions:
     """What to fit, and how."""
 
     inputs: Inputs
@@ -67,7 +67,7 @@ class Request:
         return Tolerance(self.tol, min(max(drift, 1e-9), 0.02))
 
 
-def make_request(
+def fit_options(
     formula: str,
     data: Any,
     *,
@@ -81,7 +81,7 @@ def make_request(
     penalty: Penalty | None = None,
     tol: float = 1e-4,
     max_passes: int | None = None,
-) -> Request:
+) -> FitOptions:
     """Parse and check the arguments that `fit` and `fit_path` share."""
     if not isinstance(formula, str):
         raise FormulaError(
@@ -121,7 +121,7 @@ def make_request(
         )
     if penalty:
         penalty.term_weights(parsed)
-    return Request(
+    return FitOptions(
         Inputs(parsed, resolved, prior, counts, clusters),
         resolved,
         choose("missing", missing, ("drop", "error")) == "error",
