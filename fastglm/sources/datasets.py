@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from fastglm.hashing import hash_values, mix, uniform
 from fastglm.sources.storage import public_name
 
 
-class Split(NamedTuple):
+class SplitSide(NamedTuple):
     """One side of a split by the hash of some columns."""
 
     by: tuple[str, ...]
@@ -28,11 +28,11 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowFilter:
     """The conditions that a row must all meet."""
 
     filters: tuple[Expr, ...] = ()
-    splits: tuple[Split, ...] = ()
+    splits: tuple[SplitSide, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.filters or self.splits)
@@ -75,11 +75,15 @@ class Dataset:
     """An input with a row filter and storage options. `dataset` makes one."""
 
     data: Any
-    selection: Selection
+    selection: RowFilter
     storage_options: Mapping[str, Any]
+    version: int | None = None
+    csv: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return f"Dataset({', '.join(filter(None, [self.name, str(self.selection)]))})"
+        version = "" if self.version is None else f"version={self.version}"
+        parts = filter(None, [self.name, version, str(self.selection)])
+        return f"Dataset({', '.join(parts)})"
 
     @property
     def locations(self) -> list[str] | None:
@@ -132,7 +136,7 @@ class Dataset:
             raise ArgumentError(f"seed= must be an integer, but is {seed!r}.")
 
         def side(is_test: bool) -> Dataset:
-            split = Split(tuple(map(str, keys)), float(test), int(seed), is_test)
+            split = SplitSide(tuple(map(str, keys)), float(test), int(seed), is_test)
             splits = (*self.selection.splits, split)
             return replace(self, selection=replace(self.selection, splits=splits))
 
@@ -143,18 +147,26 @@ def dataset(
     data: Any,
     where: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    version: int | None = None,
+    csv: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Describe an input, with a filter on its rows. Nothing is read yet.
 
     Parameters
     ----------
     data : path, URL, list, table or Dataset
-        Parquet or CSV files, a Delta table, or a pandas, Polars, Arrow or Dask table.
-        A dataset keeps its own filter and options, and gains these.
+        Parquet or CSV files, a Delta or Iceberg table, or a pandas, Polars, Arrow or
+        Dask table. A dataset keeps its own filter and options, and gains these.
     where : str, optional
         A condition that rows must meet. A comparison with a null or NaN is false.
     storage_options : dict, optional
         Credentials and settings for an object store.
+    version : int, optional
+        A Delta table's version or an Iceberg table's snapshot id; else the latest.
+    csv : dict, optional
+        `delimiter`, `decimal`, `encoding`, `skip_rows` and `date_format`, for CSV
+        files that are ambiguous without them.
 
     Examples
     --------
@@ -167,10 +179,24 @@ def dataset(
         )
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ArgumentError("storage_options= must be a dict.")
-    base = data if isinstance(data, Dataset) else Dataset(data, Selection(), {})
+    if version is not None and (
+        isinstance(version, bool) or not isinstance(version, numbers.Integral)
+    ):
+        raise ArgumentError(
+            "version= must be a whole number, a Delta version or an Iceberg snapshot "
+            f"id, but is {version!r}."
+        )
+    if csv is not None and not isinstance(csv, Mapping):
+        raise ArgumentError("csv= must be a dict, such as {'delimiter': ';'}.")
+    base = data if isinstance(data, Dataset) else Dataset(data, RowFilter(), {})
     selection = base.selection
     if where is not None:
         filters = (*selection.filters, expressions.parse(where))
         selection = replace(selection, filters=filters)
-    options = {**base.storage_options, **(storage_options or {})}
-    return Dataset(base.data, selection, options)
+    return replace(
+        base,
+        selection=selection,
+        storage_options={**base.storage_options, **(storage_options or {})},
+        version=base.version if version is None else int(version),
+        csv={**base.csv, **(csv or {})},
+    )

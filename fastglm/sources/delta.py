@@ -26,14 +26,14 @@ _S3_NAMES = {
 }
 
 
-def delta_names(root: DeltaRoot) -> list[str]:
+def delta_names(root: DeltaRoot, version: int | None) -> list[str]:
     """The table's columns."""
-    return _snapshot(root)[0].names
+    return _snapshot(root, version)[0].names
 
 
-def open_delta(root: DeltaRoot, request: Request) -> Source:
+def open_delta(root: DeltaRoot, request: Request, version: int | None) -> Source:
     """A source on the table's live files, with their partition values."""
-    schema, actions, version = _snapshot(root)
+    schema, actions, version = _snapshot(root, version)
     request.require(schema.names)
     if not actions.num_rows:
         raise request.no_rows()
@@ -64,13 +64,15 @@ def open_delta(root: DeltaRoot, request: Request) -> Source:
     return open_parquet(files, request, keys, schema, version)
 
 
-def _snapshot(root: DeltaRoot) -> tuple[pa.Schema, pa.Table, int]:
+def _snapshot(root: DeltaRoot, version: int | None) -> tuple[pa.Schema, pa.Table, int]:
     """The schema, the live files and the number of the latest version."""
     deltalake = require("deltalake", "delta")
     store = root.store
     location = root.name if store.is_remote else root.path
     try:
-        table = deltalake.DeltaTable(location, storage_options=_options(root) or None)
+        table = deltalake.DeltaTable(
+            location, version, storage_options=_options(root) or None
+        )
         _refuse_features(table, root.name)
         actions = pa.table(table.get_add_actions(flatten=False))
         return pa.schema(table.schema().to_arrow()), actions, table.version()

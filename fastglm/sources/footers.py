@@ -28,7 +28,7 @@ class Shape(NamedTuple):
     all_names: tuple[str, ...]
 
 
-class Statistics(NamedTuple):
+class ColumnStatistics(NamedTuple):
     """A column in a row group. The extremes are raw, and None if unknown."""
 
     low: Any
@@ -41,7 +41,7 @@ class Footer(NamedTuple):
 
     shape: Shape
     groups: tuple[int, ...]
-    statistics: dict[str, list[Statistics]]
+    statistics: dict[str, list[ColumnStatistics]]
     checksum: int
 
 
@@ -168,19 +168,19 @@ def _visible(schema: pa.Schema) -> tuple[str, ...]:
     return tuple(name for name in schema.names if not name.startswith(hidden))
 
 
-def _statistics(column: pq.ColumnChunkMetaData, kind: pa.DataType) -> Statistics:
+def _statistics(column: pq.ColumnChunkMetaData, kind: pa.DataType) -> ColumnStatistics:
     stats = column.statistics
     if stats is None:
-        return Statistics(None, None, None)
+        return ColumnStatistics(None, None, None)
     nulls = stats.null_count if stats.has_null_count else None
     if not stats.has_min_max or stats.physical_type == "INT96" or kind == pa.float16():
-        return Statistics(None, None, nulls)
+        return ColumnStatistics(None, None, nulls)
     try:
         if pa.types.is_temporal(kind):
-            return Statistics(stats.min_raw, stats.max_raw, nulls)
+            return ColumnStatistics(stats.min_raw, stats.max_raw, nulls)
         low, high = stats.min, stats.max
     except (ValueError, OverflowError):  # text that was cut inside a character
-        return Statistics(None, None, nulls)
+        return ColumnStatistics(None, None, nulls)
     if low != low or high != high:
-        return Statistics(None, None, nulls)
-    return Statistics(low, high, nulls)
+        return ColumnStatistics(None, None, nulls)
+    return ColumnStatistics(low, high, nulls)

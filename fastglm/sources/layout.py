@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from fastglm.sources.column_types import (
     unify_verbatim,
     zone_of,
 )
-from fastglm.sources.datasets import Selection
+from fastglm.sources.datasets import RowFilter
 
 BATCH_BYTES = 32 * 2**20
 LEAST_BATCH_ROWS = 4_096
@@ -44,8 +44,9 @@ class Request:
     labels: frozenset[str]
     kinds: Mapping[str, Kind]
     zones: Mapping[str, str]
-    selection: Selection
+    selection: RowFilter
     threads: int
+    csv: Mapping[str, Any]
 
     @cached_property
     def computed(self) -> tuple[str, ...]:
@@ -81,7 +82,7 @@ class Request:
 
     def layout(
         self, seen: Mapping[str, Sightings], stored: Mapping[str, Sightings]
-    ) -> "Layout":
+    ) -> "BatchSchema":
         """The layout for columns whose values need the types `seen`, as `stored`."""
         fields = [(c, unify(c, seen[c], self.kinds.get(c))) for c in self.computed]
         kinds = {name: kind_of(kind) for name, kind in fields}
@@ -97,13 +98,13 @@ class Request:
             (name, in_zone(kind, self.zones.get(name)))
             for name, kind in fields[: len(self.columns)]
         )
-        return Layout(
+        return BatchSchema(
             pa.schema(fields), shown, len(self.computed), exact, self.selection
         )
 
     def source(
         self,
-        layout: "Layout",
+        layout: "BatchSchema",
         chunks: Iterable[Chunk],
         rows: int | None,
         paths: Iterable[str] = (),
@@ -142,7 +143,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchSchema:
     """The columns that every chunk of a source decodes.
 
     Of the schema's columns, the first are the caller's, those up to `computed` serve
@@ -154,7 +155,7 @@ class Layout:
     shown: pa.Schema
     computed: int
     exact: frozenset[str]
-    selection: Selection
+    selection: RowFilter
 
     @cached_property
     def _fields(self) -> list[tuple[str, pa.DataType]]:
@@ -242,6 +243,9 @@ class Layout:
         del whole
         if table.num_rows:
             yield Batch(table, kept, spans, positions)
+
+
+Layout = BatchSchema
 
 
 def _taken(table: pa.RecordBatch, positions: np.ndarray) -> pa.RecordBatch:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fastglm.errors import DataError
+from fastglm.errors import ArgumentError, DataError
 from fastglm.expressions import Kind
 from fastglm.sources import partitions
 from fastglm.sources.chunks import Source
-from fastglm.sources.datasets import dataset
+from fastglm.sources.datasets import Dataset, dataset
 from fastglm.sources.footers import FooterReader
 from fastglm.sources.layout import Request
 from fastglm.sources.listing import DeltaRoot, list_files
@@ -48,16 +48,20 @@ def open_source(
         zones or {},
         described.selection,
         max(threads, 1),
+        described.csv,
     )
     if described.locations is None:
         from fastglm.sources.tables import open_table
 
+        _refuse_unused_options(described)
         return open_table(described.data, request)
     files = list_files(described.locations, described.storage_options)
     if isinstance(files, DeltaRoot):
         from fastglm.sources.delta import open_delta
 
-        return open_delta(files, request)
+        _refuse_unused_options(described, has_versions=True)
+        return open_delta(files, request, described.version)
+    _refuse_unused_options(described, is_csv=_are_csv(files))
     keys = partitions.hive_columns(files, request)
     if _are_csv(files):
         from fastglm.sources.csv import open_csv
@@ -78,7 +82,7 @@ def column_names(data: Any) -> tuple[str, ...]:
     if isinstance(files, DeltaRoot):
         from fastglm.sources.delta import delta_names
 
-        return tuple(delta_names(files))
+        return tuple(delta_names(files, described.version))
     if _are_csv(files):
         from fastglm.sources.csv_file import read_header
 
@@ -103,3 +107,14 @@ def _are_csv(files: Sequence[File]) -> bool:
             "Save it as Parquet or CSV, or load it into a table and give that."
         )
     return True in formats
+
+
+def _refuse_unused_options(
+    described: Dataset, *, has_versions: bool = False, is_csv: bool = False
+) -> None:
+    if described.version is not None and not has_versions:
+        raise ArgumentError(
+            f"version= is for Delta and Iceberg tables, but {described.name} is neither."
+        )
+    if described.csv and not is_csv:
+        raise ArgumentError(f"csv= is for CSV files, which {described.name} is not.")

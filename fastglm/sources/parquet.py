@@ -11,8 +11,8 @@ from fastglm.expressions import kind_of
 from fastglm.sources import partitions
 from fastglm.sources.chunks import Source, chunk_count, even_runs
 from fastglm.sources.column_types import convert, effective, in_doubt, is_text, plain
-from fastglm.sources.footers import Footer, FooterReader, Statistics
-from fastglm.sources.layout import Layout, Request
+from fastglm.sources.footers import ColumnStatistics, Footer, FooterReader
+from fastglm.sources.layout import BatchSchema, Request
 from fastglm.sources.parquet_chunk import ParquetChunk, Part
 from fastglm.sources.pruning import Bounds, survivors
 from fastglm.sources.remote import in_parallel
@@ -127,7 +127,7 @@ def _layout(
     request: Request,
     keys: dict[str, pa.Array],
     declared: pa.Schema | None,
-) -> Layout:
+) -> BatchSchema:
     stored: Seen = {name: {} for name in request.needed}
     from_paths: Seen = {name: {} for name in request.needed}
     shapes = {id(f.shape): (f.shape, n) for n, f in reversed(footers.items())}
@@ -165,7 +165,7 @@ def _needs(files: Sequence[File], names: Sequence[str]) -> Seen:
 
 
 def _may_pass(
-    footers: dict[int, Footer], layout: Layout, keys: dict[str, pa.Array]
+    footers: dict[int, Footer], layout: BatchSchema, keys: dict[str, pa.Array]
 ) -> np.ndarray:
     """For each row group, whether its keys and statistics let a row pass the filter."""
     numbers = [number for number, footer in footers.items() for _ in footer.groups]
@@ -182,7 +182,7 @@ def _may_pass(
 
 def _bounds(name: str, target: pa.DataType, footers: Collection[Footer]) -> Bounds:
     """The extremes of each row group, converted just as its rows will be."""
-    by_type: dict[pa.DataType, list[tuple[int, Statistics]]] = {}
+    by_type: dict[pa.DataType, list[tuple[int, ColumnStatistics]]] = {}
     count = 0
     for footer in footers:
         if name in footer.statistics:
