@@ -1,15 +1,89 @@
-"""Local files that are written whole or not at all."""
+"""The rule for every output, and local files that are written whole or not at all.
+
+An output replaces only one of its own kind, and never lands where its input would
+read it.
+"""
 
 import os
+import re
 import uuid
 from pathlib import Path
+from typing import Any, Literal
 
-from fastglm.errors import DataError
+from fastglm.errors import ArgumentError, DataError
+
+FileKind = Literal["model", "checkpoint", "report"]
+
+# How each kind of file starts. A model is known even if its JSON was reformatted.
+_STARTS: dict[FileKind, bytes] = {
+    "model": rb'\s*\{.*"format":\s*"fastglm\.models?"',
+    "checkpoint": rb'\{"format":\s*"fastglm-checkpoint"',
+    "report": rb"\s*<!DOCTYPE html>.*default-src 'none'; img-src data:; style-src",
+}
+_START_BYTES = 4_096
+
+
+def check_output(path: object, kind: FileKind, data: Any = None) -> None:
+    """Refuse, before any long work, a file that cannot or must not be written.
+
+    `data` is the input of the job, in any form that `dataset` takes.
+    """
+    from fastglm.sources import public_name
+
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"A {kind}'s file is a path, not a {type(path).__name__}.")
+    name = os.fspath(path)
+    try:
+        problem = "it must be a local file" if "://" in name else _problem(name, kind)
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise DataError(f"Cannot write the {kind} {public_name(name)}: {problem}.")
+    if data is not None:
+        refuse_inside_input(name, os.path.expanduser(name), data)
+
+
+def _problem(name: str, kind: FileKind) -> str | None:
+    target = _resolved(name)
+    if target.is_dir():
+        return "it is a folder; name a file"
+    if not target.parent.is_dir():
+        return "its folder does not exist"
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        return "its folder is read-only"
+    if not target.exists():
+        return None
+    if target.is_file():
+        with target.open("rb") as file:
+            start = file.read(_START_BYTES)
+        # An empty file, such as `mktemp` makes, has nothing to lose.
+        if not start or re.match(_STARTS[kind], start, re.DOTALL):
+            return None
+    return (
+        f"it exists and is not a fastglm {kind}, so it is never overwritten. "
+        "Choose another name"
+    )
+
+
+def refuse_inside_input(name: str, location: str, data: Any) -> None:
+    """Refuse the output `name` if a reader of `data` would read a file at `location`."""
+    from fastglm import sources
+
+    would_read = getattr(sources, "would_read", None)
+    if would_read and would_read(data, location):
+        raise DataError(
+            f"{name} lies where the input is read from, so it would become part of "
+            "that data. Choose a place outside the input."
+        )
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def write_whole(path: str | os.PathLike[str], text: str) -> None:
     """Write to a neighbour and rename it, so that no reader sees half a file."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    target = _resolved(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(draft, "x", encoding="utf-8") as file:

@@ -21,7 +21,7 @@ from fastglm.sources.csv_survey import Stretch, survey
 from fastglm.sources.csv_totals import refuse_totals
 from fastglm.sources.csv_types import Evidence, parsed
 from fastglm.sources.layout import (
-    Layout,
+    BatchSchema,
     Piece,
     Request,
     compared_with_text,
@@ -31,7 +31,7 @@ from fastglm.sources.parquet_chunk import repeated
 from fastglm.sources.storage import File
 
 
-class _Part(NamedTuple):
+class _FileStretch(NamedTuple):
     file: File
     header: Header
     stretch: Stretch
@@ -42,10 +42,10 @@ class _Part(NamedTuple):
 class CsvChunk(SelfContained):
     """Stretches of CSV files. See `Chunk`."""
 
-    parts: tuple[_Part, ...] = field(repr=False)
+    parts: tuple[_FileStretch, ...] = field(repr=False)
     types: Mapping[str, pa.DataType] = field(repr=False)
     copied: Mapping[str, pa.DataType] = field(repr=False)
-    layout: Layout = field(repr=False)
+    layout: BatchSchema = field(repr=False)
     rows: int
 
     def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
@@ -53,7 +53,7 @@ class CsvChunk(SelfContained):
         pieces = (p for part in self.parts for p in self._read(part, block, parallel))
         return self.layout.batches(pieces, self.layout.batch_rows(memory))
 
-    def _read(self, part: _Part, block: int, parallel: bool) -> Iterator[Piece]:
+    def _read(self, part: _FileStretch, block: int, parallel: bool) -> Iterator[Piece]:
         file, header, (span, extent), keys = part
         names = [name for name in {**self.types, **self.copied} if name in header.names]
         for texts, rows in csv_file.text_batches(
@@ -115,7 +115,7 @@ def open_csv(
         number = stretch.span.number
         header = headers[number]
         own = tuple((n, a[number]) for n, a in keys.items() if n not in header.names)
-        parts.append(_Part(files[number], header, stretch, own))
+        parts.append(_FileStretch(files[number], header, stretch, own))
     types |= {name: TEXT for name, kind in types.items() if kind == pa.string()}
     sizes = [stretch.span.rows for stretch in stretches]
     rows = sum(sizes)

@@ -55,7 +55,7 @@ def _stream(file: File, extent: Extent | None = None) -> pa.NativeFile:
     return pa.CompressedInputStream(stream, codec) if codec else stream
 
 
-def read_header(file: File) -> Header:
+def read_header(file: File, options: object = None) -> Header:
     """The first row that is not blank, split at its most frequent separator."""
     try:
         with _stream(file) as stream:
