@@ -46,6 +46,13 @@ class State:
     `aliased` holds places in a block. `separated` maps places among the parameters to
     the infinity that they run to, or to NaN. `zones` has the time zone of each column
     that had one.
+
+    Each row `v` of `null_space` is a direction, in working columns, along which the
+    coefficients can move without changing any fitted value. It is scaled so that the fit
+    determines the prediction of a row `x` just when `|x @ v| <= 1` for every `v`.
+
+    `input_places` says where the fitted data lives, so that `save` does not write into
+    it. It is not saved.
     """
 
     design: Design
@@ -57,6 +64,8 @@ class State:
     separated: dict[int, float] = field(default_factory=dict)
     penalty: Penalty | None = None
     zones: dict[str, str] = field(default_factory=dict)
+    null_space: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    input_places: tuple[Any, ...] = ()
 
     @cached_property
     def classes(self) -> list[Any]:
