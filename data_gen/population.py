@@ -1,6 +1,8 @@
 """A workload's true model, and rows drawn from it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +22,36 @@ def labels(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{i:0{len(str(count - 1))}d}" for i in range(count)]
 
 
-class Population:
-    """The coefficients that a workload's seed gives, and a stream of its rows.
+class TrueModel(ABC):
+    """The coefficients that a workload's seed gives, and rows drawn from them."""
+
+    workload: Workload
+
+    @abstractmethod
+    def coefficients(self) -> pd.Series | pd.DataFrame:
+        """The truth, named and coded as an unpenalised fastglm fit reports it."""
+
+    def other_truths(self) -> dict[str, Any]:
+        """What else is known of the rows, such as curves."""
+        return {}
+
+    def block(self, index: int) -> pa.Table:
+        """Return the block of `BLOCK_ROWS` rows with this index; the last is shorter."""
+        start = index * BLOCK_ROWS
+        rng = np.random.default_rng([self.workload.seed, 1, index])
+        return self._block(rng, start, min(BLOCK_ROWS, self.workload.rows - start))
+
+    def blocks(self) -> Iterator[pa.Table]:
+        """Yield all the rows, a block at a time."""
+        return map(self.block, range(-(-self.workload.rows // BLOCK_ROWS)))
+
+    @abstractmethod
+    def _block(self, rng: np.random.Generator, start: int, rows: int) -> pa.Table:
+        """Draw `rows` rows, of which the first is number `start` of the lake."""
+
+
+class Population(TrueModel):
+    """Random numbers and factors, with a response of any family.
 
     Number `j` is `scale[j] * (centre[j] + z[j])`, where `z` is standard normal and
     correlated along `j`. Coefficient arrays have a column for each linear predictor.
@@ -60,7 +90,6 @@ class Population:
         self.intercept = self._calibrated_intercept(rng)
 
     def coefficients(self) -> pd.Series | pd.DataFrame:
-        """The truth, named and coded as an unpenalised fastglm fit reports it."""
         workload = self.workload
         names, rows = workload.numbers, [self.slopes]
         if not workload.absorbed:
@@ -76,13 +105,6 @@ class Population:
         if workload.family == "dirichlet":
             return pd.DataFrame(truth, names, workload.responses)
         return pd.Series(truth[:, 0], names)
-
-    def blocks(self) -> Iterator[pa.Table]:
-        """Yield all the rows, a block at a time."""
-        rows = self.workload.rows
-        for index, start in enumerate(range(0, rows, BLOCK_ROWS)):
-            rng = np.random.default_rng([self.workload.seed, 1, index])
-            yield self._block(rng, min(BLOCK_ROWS, rows - start))
 
     def _calibrated_intercept(self, rng: np.random.Generator) -> np.ndarray:
         """Find the intercept that gives the workload's mean response."""
@@ -117,7 +139,7 @@ class Population:
     def _eta(self, x: np.ndarray, codes: list[np.ndarray]) -> np.ndarray:
         return x.T @ self.slopes + sum(e[c] for e, c in zip(self.effects, codes))
 
-    def _block(self, rng: np.random.Generator, rows: int) -> pa.Table:
+    def _block(self, rng: np.random.Generator, start: int, rows: int) -> pa.Table:
         workload = self.workload
         x, codes = self._predictors(rng, rows)
         eta = self.intercept + self._eta(x, codes)
@@ -158,12 +180,9 @@ def _check(workload: Workload) -> None:
         ("family", workload.family, FAMILIES),
         ("link", workload.link_name, tuple(LINKS)),
         ("dtype", workload.dtype, DTYPES),
-        ("column", workload.sort_by or workload.columns[0], workload.columns),
     ):
         if value not in known:
             raise ValueError(f"unknown {name} {value!r}: use one of {', '.join(known)}")
-    if min(workload.rows, workload.file_rows, workload.row_group_rows) < 1:
-        raise ValueError("rows, file rows and row group rows must be at least 1")
     if (workload.classes > 1) == (workload.family in DRAWS):
         raise ValueError(
             f"{workload.name} has {workload.classes} linear predictor(s), which does "

@@ -14,10 +14,21 @@ def option(default: Any, text: str) -> Any:
 
 
 @dataclass(frozen=True)
+class Variables:
+    """The named columns that a model uses. `curve` is the term of each number."""
+
+    response: str
+    numbers: tuple[str, ...]
+    factors: tuple[str, ...]
+    curve: str = "{}"
+
+
+@dataclass(frozen=True)
 class Workload:
     """A lake and its model. `dataclasses.replace` makes a variant.
 
-    The columns are `y`, the numbers `x0, x1, ...` and the factors `f0, f1, ...`.
+    The columns are `y`, the numbers `x0, x1, ...` and the factors `f0, f1, ...`, unless
+    the lake has names of its own; `variables` then picks the model's.
 
     Examples
     --------
@@ -34,6 +45,7 @@ class Workload:
     mean: float = option(0.3, "Mean response for a unit of exposure: the event rate.")
     signal: float = option(1.0, "Spread of the numeric part of the linear predictor.")
     effect: float = option(0.15, "Spread of each factor's effects.")
+    variables: Variables | None = None
     classes: int = 1
     exposure: bool = False
     absorbed: bool = False
@@ -54,22 +66,27 @@ class Workload:
 
     @property
     def numbers(self) -> list[str]:
+        if self.variables:
+            return list(self.variables.numbers)
         return [f"x{j}" for j in range(self.numeric)]
 
     @property
     def factors(self) -> list[str]:
+        if self.variables:
+            return list(self.variables.factors)
         return [f"f{j}" for j in range(len(self.levels))]
 
     @property
     def responses(self) -> list[str]:
         if self.family == "dirichlet":
             return [f"y{k}" for k in range(self.classes)]
-        return ["y"]
+        return [self.variables.response if self.variables else "y"]
 
     @property
     def columns(self) -> list[str]:
         """The columns that the model uses."""
-        extras = ["exposure"] * self.exposure + ["w"] * self.weights
+        optional = {"exposure": self.exposure, "w": self.weights}
+        extras = [name for name, used in optional.items() if used]
         return self.responses + self.numbers + self.factors + extras
 
     @property
@@ -82,9 +99,15 @@ class Workload:
 
     @property
     def formula(self) -> str:
-        left = f"cbind({', '.join(self.responses)})" if self.responses[1:] else "y"
-        terms = self.numbers + ([] if self.absorbed else self.factors)
-        terms += ["offset(log(exposure))"] * self.exposure
+        left = ", ".join(self.responses)
+        if len(self.responses) > 1:
+            left = f"cbind({left})"
+        curve = self.variables.curve if self.variables else "{}"
+        terms = [curve.format(name) for name in self.numbers]
+        if not self.absorbed:
+            terms += self.factors
+        if self.exposure:
+            terms.append("offset(log(exposure))")
         effects = f" | {' + '.join(self.factors)}" if self.absorbed else ""
         return f"{left} ~ {' + '.join(terms) or '1'}{effects}"
 
@@ -161,5 +184,33 @@ WORKLOADS = {
             _INSURANCE, name="path", alphas=tuple(np.logspace(-2, -6, 30).tolist())
         ),
         replace(_DENSE, name="small", rows=10_000, numeric=20),
+        Workload(
+            "motor",
+            "poisson",
+            rows=5_000_000,
+            mean=0.1,
+            exposure=True,
+            variables=Variables(
+                "claims",
+                ("age", "car_age", "bonus", "density"),
+                ("fuel", "brand", "region"),
+                "cr({}, df=10)",
+            ),
+        ),
+        Workload(
+            "experiment",
+            "binomial",
+            rows=100_000_000,
+            mean=0.05,
+            variables=Variables("y", ("tenure",), ("arm", "country", "device", "day")),
+            file_rows=1_000_000,
+        ),
+        Workload(
+            "movers",
+            rows=5_000_000,
+            effect=0.4,
+            absorbed=True,
+            variables=Variables("y", ("x0", "x1"), ("worker", "firm", "year")),
+        ),
     )
 }

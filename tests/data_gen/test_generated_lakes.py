@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_gen import WORKLOADS, Population, Workload, ensure, write
+from data_gen import WORKLOADS, Population, Workload, ensure, true_model, write
 from data_gen.__main__ import main
 
 TINY = Workload("tiny", rows=20_000, numeric=3, levels=(3, 5), signal=0.3)
@@ -19,7 +19,7 @@ FAMILIES, LINKS = sm.families, sm.families.links
 
 
 def frame(workload):
-    return pa.concat_tables(Population(workload).blocks()).to_pandas()
+    return pa.concat_tables(true_model(workload).blocks()).to_pandas()
 
 
 def design(rows, workload):
@@ -77,6 +77,60 @@ def test_columns_have_the_stated_shape():
     assert rows.y.mean() == pytest.approx(0.05, rel=0.1)
 
 
+def test_statsmodels_recovers_the_experiment():
+    workload = replace(WORKLOADS["experiment"], rows=1_000_000)
+    cells = frame(workload).groupby(workload.columns[1:]).y.agg(["sum", "size"])
+    assert 24_000 < len(cells) <= 25_200
+    outcomes = np.c_[cells["sum"], cells["size"] - cells["sum"]]
+    x = design(cells.reset_index(), workload)
+    fit = sm.GLM(outcomes, x, FAMILIES.Binomial()).fit()
+    z = (fit.params - true_model(workload).coefficients()) / fit.bse
+    assert (z.abs() < 4).all()
+
+
+def test_statsmodels_recovers_the_motor_curves_and_grades():
+    workload = replace(WORKLOADS["motor"], rows=40_000, mean=1.0)
+    rows, model = frame(workload), true_model(workload)
+    assert (rows.bonus == 50).mean() > 0.5
+    assert 900 < rows.density.nunique() < 1_100
+    assert rows[["car", "agency", "grade"]].nunique().tolist() == [500, 200, 5]
+    x, truths = design(rows, workload), model.other_truths()
+    curves = {name: rows[name].map(curve) for name, curve in truths["curves"].items()}
+    poisson = sm.GLM(
+        rows.claims, x.assign(**curves), FAMILIES.Poisson(), exposure=rows.exposure
+    ).fit(scale="X2")
+    expected = pd.Series(dict.fromkeys(curves, 1.0) | model.coefficients().to_dict())
+    z = (poisson.params - expected) / poisson.bse
+    assert (z.drop("Intercept").abs() < 4).all()
+    # Each cut of the grades is a logistic model with the same slopes.
+    x = x.drop(columns="density").assign(power=rows.power)
+    cut = sm.Logit(rows.grade > 2, x).fit(disp=False)
+    grade = truths["grade"]
+    expected = pd.Series(grade["coefficients"] | {"Intercept": -grade["thresholds"][1]})
+    assert (((cut.params - expected) / cut.bse).abs() < 4).all()
+
+
+def test_workers_move_rarely_and_mostly_nearby():
+    workload = replace(WORKLOADS["movers"], rows=200_000)
+    rows = frame(workload)
+    assert rows[workload.factors].nunique().tolist() == [20_000, 1_000, 10]
+    steps = rows.groupby("worker").firm.diff().dropna().abs()
+    distances = np.minimum(steps, 1_000 - steps)[steps > 0]
+    assert len(distances) / len(steps) == pytest.approx(0.03, rel=0.1)
+    assert 0.98 < (distances <= 50).mean() < 1
+    # Within a worker's spell at one firm, only the slopes and the years remain.
+    x = pd.get_dummies(rows[["y", "x0", "x1", "year"]], columns=["year"], dtype=float)
+    x -= x.groupby([rows.worker, rows.firm]).transform("mean")
+    fit = sm.OLS(x.y, x.drop(columns=["y", "year_2010"])).fit()
+    z = (fit.params - true_model(workload).coefficients()) / fit.bse
+    assert (z[["x0", "x1"]].abs() < 4).all()
+
+
+def test_a_named_lake_refuses_a_setting_that_it_would_ignore(tmp_path):
+    with pytest.raises(ValueError, match="motor has no setting nulls"):
+        write(replace(WORKLOADS["motor"], nulls=0.1), tmp_path / "lake")
+
+
 def test_variants_change_what_they_name():
     changes = {"nulls": 0.1, "dtype": "float32", "clusters": 50, "groups": 20}
     rows = frame(replace(TINY, **changes))
@@ -115,7 +169,9 @@ def test_the_command_writes_each_workload(tmp_path, name):
     truth = json.loads((tmp_path / "lake" / "_truth.json").read_text())
     assert result.output.strip() == truth["formula"] == WORKLOADS[name].formula
     table = pq.read_table(tmp_path / "lake")
-    assert (len(table), table.column_names) == (50, WORKLOADS[name].columns)
+    unused = {"power", "car", "agency", "grade"} if name == "motor" else set()
+    assert len(table) == 50
+    assert set(table.column_names) == {*WORKLOADS[name].columns, *unused}
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path):
