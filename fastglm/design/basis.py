@@ -1,40 +1,59 @@
-"""The working columns, in which sums of products keep their digits."""
+"""The working columns, in which sums of products keep their digits.
 
-from dataclasses import dataclass, field
+`X'WX` squares the design's condition number. So a fit works with columns that are
+centred and, where they are nearly collinear, orthogonalised against earlier ones. Each
+column only loses multiples of earlier ones, so every leading set keeps its span.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.kernels.block import Block, product
 
 
+class CellCentring(NamedTuple):
+    """Centres a number inside an interaction, cell by cell.
+
+    Column `start + c` loses `multiples[c]` times column `earlier + c`, which is zero
+    outside the same cell `c`. For `firm:year`, that takes each firm's mean year away.
+    """
+
+    start: int
+    earlier: int
+    multiples: np.ndarray
+
+    def span(self, first: int) -> slice:
+        """The columns of all the cells, from the `first` on."""
+        return slice(first, first + len(self.multiples))
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Dense columns less their `centre`, and a few of them less earlier columns too.
+    """The change from the formula's columns to the working ones, in three steps.
 
-    Working column `targets[i]` is the centred block times `mixes[i]`. Each column only
-    loses multiples of earlier ones, so every leading set of columns keeps its span.
+    1. The dense columns lose their `centre`.
+    2. Each of the `cells` centrings is applied, in order.
+    3. Column `targets[i]` becomes the centred block times `mixes[i]`.
     """
 
     centre: np.ndarray
     targets: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
     mixes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    cells: tuple[CellCentring, ...] = ()
 
     def apply(self, block: Block) -> Block:
         """The block in working columns."""
         block = block._replace(centre=self.centre)
-        if not len(self.targets):
-            return block
-        window = slice(block.start, block.stop)
-        dense, centre = block.dense.copy(), self.centre.copy()
-        dense[self.targets - 1] = len(block.numbers) + np.arange(len(self.targets))
-        centre[self.targets - 1] = 0
-        numbers = np.vstack([block.numbers[:, window], product(block, self.mixes)])
-        codes = block.codes[:, window].copy()
-        return Block(
-            numbers, dense, centre, codes, block.slots, 0, block.rows, block.width
-        )
+        if self.cells:
+            block = _centred_by_cell(block, self.cells)
+        if len(self.targets):
+            block = _replaced(block, self.targets, product(block, self.mixes))
+        return block
 
-    def _centred(self, working: np.ndarray) -> np.ndarray:
+    def _unmixed(self, working: np.ndarray) -> np.ndarray:
+        """Coefficients of the working columns as those of the centred ones."""
         out = working.copy()
         if len(self.targets):
             out[..., self.targets] = 0
@@ -44,12 +63,16 @@ class Basis:
     def refined(self, targets: np.ndarray, mixes: np.ndarray) -> "Basis":
         """The basis in which `targets` become these mixes of the working columns."""
         rows = dict(zip(self.targets, self.mixes))
-        rows.update(zip(targets, self._centred(mixes)))
-        return Basis(self.centre, np.array(list(rows)), np.array(list(rows.values())))
+        rows.update(zip(targets, self._unmixed(mixes)))
+        return replace(
+            self, targets=np.array(list(rows)), mixes=np.array(list(rows.values()))
+        )
 
     def to_plain(self, working: np.ndarray) -> np.ndarray:
         """Coefficients of the columns as the formula has them, along the last axis."""
-        out = self._centred(working)
+        out = self._unmixed(working)
+        for step in reversed(self.cells):
+            out[..., step.span(step.earlier)] -= _shares(out, step)
         out[..., 0] -= out[..., 1 : 1 + len(self.centre)] @ self.centre
         return out
 
@@ -57,8 +80,72 @@ class Basis:
         """The inverse of `to_plain`."""
         out = plain.copy()
         out[..., 0] += out[..., 1 : 1 + len(self.centre)] @ self.centre
+        for step in self.cells:
+            out[..., step.span(step.earlier)] += _shares(out, step)
         if len(self.targets):
             own = out[..., self.targets] @ np.linalg.inv(self.mixes[:, self.targets])
             out -= own @ self.mixes
             out[..., self.targets] = own
         return out
+
+
+def _shares(coefficients: np.ndarray, step: CellCentring) -> np.ndarray:
+    """What a centring moves between the coefficients of its two sets of columns."""
+    return coefficients[..., step.span(step.start)] * step.multiples
+
+
+def slot_values(block: Block, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's cell and value in the slot whose first column is `start`."""
+    window = slice(block.start, block.stop)
+    codes, _, values = block.slots[np.argmax(block.slots[:, 1] == start)]
+    if values < 0:
+        return block.codes[codes, window], np.ones(block.rows)
+    return block.codes[codes, window], block.numbers[values, window]
+
+
+def _centred_by_cell(block: Block, steps: tuple[CellCentring, ...]) -> Block:
+    centred: dict[int, np.ndarray] = {}
+    for start, earlier, multiples in steps:
+        cells, values = slot_values(block, start)
+        lost = centred.get(earlier, slot_values(block, earlier)[1]) * multiples[cells]
+        centred[start] = centred.get(start, values) - lost
+    slots = block.slots.copy()
+    for row, start in enumerate(centred, len(block.numbers)):
+        slots[slots[:, 1] == start, 2] = row
+    return _extended(block, list(centred.values()))._replace(slots=slots)
+
+
+def _replaced(block: Block, targets: np.ndarray, values: np.ndarray) -> Block:
+    """The block in which column `targets[i]` holds `values[i]`.
+
+    A sparse target gets a slot of its own, and is zero in the slot that had it.
+    """
+    rows, added = len(block.numbers) + np.arange(len(targets)), list(values)
+    is_dense = targets <= len(block.dense)
+    dense, centre, slots = block.dense.copy(), block.centre.copy(), block.slots.copy()
+    dense[targets[is_dense] - 1], centre[targets[is_dense] - 1] = rows[is_dense], 0
+    if is_dense.all():
+        return _extended(block, added)._replace(dense=dense, centre=centre)
+    sparse, stays = targets[~is_dense], np.ones(block.width)
+    stays[sparse] = 0
+    for slot in slots:
+        start, is_ones = slot[1], slot[2] < 0
+        later = block.slots[block.slots[:, 1] > start, 1]
+        stop = later.min(initial=block.width) if is_ones else block.width
+        if not stays[start:stop].all():
+            cells, old = slot_values(block, start)
+            slot[2] = len(block.numbers) + len(added)
+            added.append(old * stays[start:][cells])
+    block = _extended(block, added)
+    codes = np.vstack([block.codes, np.zeros_like(block.codes[:1])])
+    own = np.c_[np.full(len(sparse), len(codes) - 1), sparse, rows[~is_dense]]
+    slots = np.vstack([slots[np.argsort(slots[:, 2] >= 0, kind="stable")], own])
+    return block._replace(dense=dense, centre=centre, codes=codes, slots=slots)
+
+
+def _extended(block: Block, added: list[np.ndarray]) -> Block:
+    """A copy of the block's own rows, with more rows of numbers."""
+    window = slice(block.start, block.stop)
+    numbers = np.vstack([block.numbers[:, window], *added])
+    codes = block.codes[:, window].copy()
+    return block._replace(numbers=numbers, codes=codes, start=0, stop=block.rows)

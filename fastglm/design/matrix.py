@@ -84,13 +84,15 @@ class Design:
     """A formula with all that was learned from the rows fitted.
 
     `factors` follows `layout.factors`. With `every_level`, as in a penalised fit, no term
-    drops a reference.
+    drops a reference, except the `free_terms`. Those are given by their indices, and are
+    coded as in an unpenalised model of them alone.
     """
 
     layout: VariableLayout
     factors: tuple[Factor, ...]
     curves: Mapping[str, Curve]
     every_level: bool = False
+    free_terms: tuple[int, ...] = ()
 
     @property
     def formula(self) -> Formula:
@@ -106,19 +108,32 @@ class Design:
 
     def _pieces(self) -> list[list[Piece]]:
         terms = self.formula.terms
-        every = [[tuple((v, False) for v in term.variables)] for term in terms]
+        pieces = [[tuple((v, False) for v in term.variables)] for term in terms]
         spanning = frozenset(
             v.name
             for v in self.layout.inputs.predictors
             if v.transform == "cr"
             or (v.name in self.layout.factor_rows and v.transform != "i")
         )
-        if self.every_level or not spanning:
-            return every
-        pieces = codings(terms, self.constant, spanning)
-        for term, own in zip(terms, pieces):
-            _check_references(term, own)
+        if not spanning:
+            return pieces
+        coded = self.free_terms if self.every_level else range(len(terms))
+        found = codings([terms[at] for at in coded], self.constant, spanning)
+        for at, own in zip(coded, found):
+            _check_references(terms[at], own)
+            pieces[at] = own
         return pieces
+
+    def has_reference(self, factor: int) -> bool:
+        """Whether the factor at this index has a level that the others are measured from."""
+        variable = self.factors[factor].variable
+        if variable.transform in (ABSORBED, "i"):
+            return False
+        return not self.every_level or all(
+            at in self.free_terms
+            for at, term in enumerate(self.formula.terms)
+            if variable in term.variables
+        )
 
     def _product(self, term: int, piece: Piece) -> Product:
         numbers, curves, factors = [], [], []
