@@ -2,9 +2,10 @@
 
 import numbers
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +17,10 @@ from fastglm.expressions import Expr
 from fastglm.expressions.arrays import values
 from fastglm.hashing import hash_values, mix, uniform
 from fastglm.sources.storage import public_name
+
+if TYPE_CHECKING:
+    from fastglm.sources.chunks import Source
+    from fastglm.sources.layout import Request
 
 
 class SplitSide(NamedTuple):
@@ -70,6 +75,20 @@ class RowFilter:
         return mask
 
 
+class ColumnSupplier(ABC):
+    """An input that opens itself, as the engine's cache of columns does."""
+
+    name: str
+
+    @abstractmethod
+    def names(self, index: bool = True) -> tuple[str, ...]:
+        """The names of the columns; without `index`, not a data frame's saved one."""
+
+    @abstractmethod
+    def open(self, request: "Request") -> "Source":
+        """The source for a request."""
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Dataset:
     """An input with a row filter and storage options. `dataset` makes one."""
@@ -96,6 +115,8 @@ class Dataset:
     @property
     def name(self) -> str:
         """What messages call this input."""
+        if isinstance(self.data, ColumnSupplier):
+            return self.data.name
         locations = self.locations
         if not locations:
             kind = type(self.data)
