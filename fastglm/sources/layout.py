@@ -23,6 +23,7 @@ from fastglm.sources.column_types import (
     zone_of,
 )
 from fastglm.sources.datasets import RowFilter
+from fastglm.sources.deletions import Mask
 
 BATCH_BYTES = 32 * 2**20
 LEAST_BATCH_ROWS = 4_096
@@ -63,9 +64,10 @@ class Request:
         return tuple(dict.fromkeys(self.computed + self.verbatim))
 
     def require(self, known: Collection[str], advice: str = "") -> None:
-        """Refuse a needed column that the input does not have."""
+        """Refuse a needed column that the input does not have, in any case."""
+        other_cases = {name.lower() for name in known if name not in self.needed}
         for column in self.needed:
-            if column not in known:
+            if column not in known and column.lower() not in other_cases:
                 names = list(known)
                 listed = ", ".join(repr(name[:40]) for name in names[:8])
                 listed += ", ..." if len(names) > 8 else "."
@@ -136,10 +138,11 @@ def without_columns(rows: int) -> pa.RecordBatch:
 
 
 class Piece(NamedTuple):
-    """Rows in a layout's schema, before the selection."""
+    """Rows in a `BatchSchema`, before the selection. `live` leaves out deleted ones."""
 
     table: pa.RecordBatch
     span: Span
+    live: Mask | None = None
 
 
 @dataclass(frozen=True)
@@ -229,6 +232,7 @@ class BatchSchema:
             whole = pa.concat_batches([piece.table for piece in pieces])
         else:
             whole = without_columns(sum(span.rows for span in spans))
+        mask = _live_rows(pieces)
         pieces.clear()
         table = whole.select(range(len(self.shown)))
         if not table.schema.equals(self.shown):
@@ -236,16 +240,26 @@ class BatchSchema:
         kept = whole.select(range(self.computed, whole.num_columns))
         positions = None
         if self.selection:
-            mask = self.selection.mask(whole.select(range(self.computed)))
-            if not mask.all():
-                positions = np.flatnonzero(mask)
-                table, kept = (_taken(part, positions) for part in (table, kept))
+            selected = self.selection.mask(whole.select(range(self.computed)))
+            mask = selected if mask is None else mask & selected
+        if mask is not None and not mask.all():
+            positions = np.flatnonzero(mask)
+            table, kept = (_taken(part, positions) for part in (table, kept))
         del whole
         if table.num_rows:
             yield Batch(table, kept, spans, positions)
 
 
 Layout = BatchSchema
+
+
+def _live_rows(pieces: Sequence[Piece]) -> Mask | None:
+    """Which of the pieces' rows are not deleted, or None if none is."""
+    if all(piece.live is None for piece in pieces):
+        return None
+    return np.concatenate(
+        [np.ones(p.span.rows, bool) if p.live is None else p.live for p in pieces]
+    )
 
 
 def _taken(table: pa.RecordBatch, positions: np.ndarray) -> pa.RecordBatch:
