@@ -63,7 +63,7 @@ def named_keys(
 ) -> tuple[Key, ...]:
     """The distinct keys of an argument that is one column, or a list of them."""
     several = isinstance(texts, list | tuple)
-    listed: Any = texts if several else [texts] * (texts is not None)
+    listed: Any = texts if several else [] if texts is None else [texts]
     if len(listed) > MOST_KEYS:
         raise ArgumentError(f"{argument} takes at most {MOST_KEYS} columns.")
     keys = (
@@ -147,11 +147,14 @@ class VariableLayout:
 
     Predictors come first among both, so they stand in the same places when a model is
     fitted and when it predicts. `breaks` holds what `qcut` has learned.
+    `tables` has, by their places, the predictors' numbers that all the rows of a fit's
+    passes hold as codes, each with its distinct values in ascending order.
     """
 
     inputs: Inputs
     kinds: Mapping[str, Kind]
     breaks: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    tables: Mapping[int, np.ndarray] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         self._check_response()
@@ -274,7 +277,7 @@ class VariableLayout:
 
     @property
     def height(self) -> int:
-        """The number of rows of `Rows.numbers`."""
+        """How many numbers a row has, coded or not."""
         return self.response_rows.stop + len(self.weight_rows)
 
     @property
@@ -284,20 +287,19 @@ class VariableLayout:
 
     def offset(self, rows: Rows) -> np.ndarray | None:
         """The sum of the offsets."""
-        offsets = rows.numbers[self.offset_rows, rows.window]
+        offsets = rows.matrix(self.offset_rows)
         return reduce(np.add, offsets) if len(offsets) else None
 
     def weight(self, rows: Rows) -> np.ndarray | None:
-        """The product of all the weights, and of a sample's boost."""
-        parts = list(rows.numbers[self.response_rows.stop :, rows.window])
-        if rows.sampling_weight is not None:
-            parts.append(rows.sampling_weight[rows.window])
-        return reduce(np.multiply, parts) if parts else None
+        """The product of all the weights, with a row's repeats and its sampling weight."""
+        return _product(rows, self.weights(rows))
 
     def weights(self, rows: Rows) -> Weights:
-        """Each kind of weight on its own."""
-        indices = self.weight_rows.items()
-        return Weights(**{name: rows.numbers[at, rows.window] for name, at in indices})
+        """Each kind of weight on its own. A row's repeats count in its frequency."""
+        found = {name: rows.number(at) for name, at in self.weight_rows.items()}
+        if rows.repeats is not None:
+            found["frequency"] = rows.counts() * found.get("frequency", 1)
+        return Weights(**found)
 
     def exposure(self, rows: Rows) -> np.ndarray | None:
         """The weight, times `exp(offset)` under a log link; None where that is 1."""
@@ -311,13 +313,21 @@ class VariableLayout:
         return exp(offset) if weight is None else weight * exp(offset)
 
     def outcome(self, rows: Rows, family: Family) -> Outcome:
-        """The response and weights of settled rows, for a family of the right size."""
+        """The response and weights of rows in the design's levels, for a sized family."""
         one = family.columns[1] <= 2
         if not self.labelled:
-            y = rows.numbers[self.response_rows, rows.window][: 1 if one else None]
+            y = rows.matrix(self.response_rows)[: 1 if one else None]
         elif one:
             y = rows.codes[-1:, rows.window].astype(float)
         else:
             classes = np.arange(len(rows.labels[-1]), dtype=rows.codes.dtype)
             y = (rows.codes[-1, rows.window] == classes[:, None]).astype(float)
-        return Outcome(y, self.offset(rows), self.weight(rows), self.weights(rows))
+        weights = self.weights(rows)
+        return Outcome(y, self.offset(rows), _product(rows, weights), weights)
+
+
+def _product(rows: Rows, weights: Weights) -> np.ndarray | None:
+    parts = [weight for weight in weights if isinstance(weight, np.ndarray)]
+    if rows.sampling_weight is not None:
+        parts.append(rows.sampling_weight[rows.window])
+    return reduce(np.multiply, parts) if parts else None

@@ -10,7 +10,7 @@ import numpy as np
 from fastglm.design import curves
 from fastglm.design.formula import Variable
 from fastglm.design.layout import CURVES, Inputs, VariableLayout
-from fastglm.design.levels import Tally, learn_factor, merge
+from fastglm.design.levels import Factor, Tally, learn_factor, merge
 from fastglm.design.matrix import Design
 from fastglm.design.reading import binned, read
 from fastglm.design.rows import Rows
@@ -66,11 +66,13 @@ def model_frame(
     refuse_missing: bool = False,
     largest: bool = False,
     every_level: bool = False,
+    free_terms: tuple[int, ...] = (),
 ) -> ModelFrame:
     """Read the data once, and learn from it all that the design needs.
 
     A factor with more than `most_levels` levels is refused. With `largest`, a factor's
-    reference is its level of greatest exposure; with `every_level`, it has none.
+    reference is its level of greatest exposure; with `every_level`, it has none,
+    except in the `free_terms`.
     """
     source = open_source(
         data, inputs.columns, threads=engine.threads, labels=inputs.label_columns
@@ -91,9 +93,8 @@ def model_frame(
     pilot = survey.sample.rows
     complete = len(pilot) == survey.rows and pilot.sampling_weight is None
     own = Split([pilot], 1)
-    design = _freeze(
-        layout, survey, own, None if complete else scan, largest, every_level
-    )
+    frozen = _freeze(layout, survey, own, None if complete else scan, largest)
+    design = Design(*frozen, every_level, free_terms)
     family = _sized(design, every_level)
     pilot = design.settle(own.items[0])
     if not complete and design.factors:
@@ -162,8 +163,7 @@ def _freeze(
     own: Split,
     scan: Scan | None,
     largest: bool,
-    every_level: bool,
-) -> Design:
+) -> tuple[VariableLayout, tuple[Factor, ...], dict[str, curves.Curve]]:
     """Learn the curves, the bands and the levels. `own` holds the pilot."""
     stateful = [v for v in layout.inputs.predictors if v.transform in (*CURVES, "qcut")]
     shapes, breaks = (
@@ -185,7 +185,7 @@ def _freeze(
         )
         for variable, found in zip(layout.factors, tallies)
     )
-    return Design(layout, factors, shapes, every_level)
+    return layout, factors, shapes
 
 
 def _tally(layout: VariableLayout, items: Iterator[Rows]) -> tuple[Tally, ...]:
