@@ -1,25 +1,15 @@
-"""Opening CSV files: one read to count the rows and settle the types, then chunks."""
+"""Opening CSV files, whose types hold for every row of them all."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from fastglm.errors import DataError
 from fastglm.sources import csv_file, partitions
-from fastglm.sources.chunks import (
-    Batch,
-    SelfContained,
-    Source,
-    chunk_count,
-    even_runs,
-)
-from fastglm.sources.column_types import TEXT
-from fastglm.sources.csv_file import Header
+from fastglm.sources.chunks import Batch, SelfContained, Source, chunk_count, even_runs
 from fastglm.sources.csv_survey import Stretch, survey
-from fastglm.sources.csv_totals import refuse_totals
-from fastglm.sources.csv_types import Evidence, parsed
+from fastglm.sources.csv_types import ColumnType, Evidence
 from fastglm.sources.layout import (
     BatchSchema,
     Piece,
@@ -27,82 +17,59 @@ from fastglm.sources.layout import (
     compared_with_text,
     refuse_repeated_names,
 )
+from fastglm.sources.names import spellings
 from fastglm.sources.parquet_chunk import repeated
 from fastglm.sources.storage import File
 
-
-class _FileStretch(NamedTuple):
-    file: File
-    header: Header
-    stretch: Stretch
-    keys: tuple[tuple[str, pa.Scalar], ...]
+_Types = Mapping[str, ColumnType]
 
 
 @dataclass(frozen=True)
 class CsvChunk(SelfContained):
-    """Stretches of CSV files. See `Chunk`."""
+    """Stretches of CSV files, each with its folders' keys. See `Chunk`."""
 
-    parts: tuple[_FileStretch, ...] = field(repr=False)
-    types: Mapping[str, pa.DataType] = field(repr=False)
-    copied: Mapping[str, pa.DataType] = field(repr=False)
+    parts: list[tuple[Stretch, dict[str, pa.Scalar]]] = field(repr=False)
+    computed: _Types = field(repr=False)
+    copied: _Types = field(repr=False)
     layout: BatchSchema = field(repr=False)
     rows: int
 
     def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
-        block = min(max(memory // 128, csv_file.LINE_BYTES), csv_file.BLOCK_BYTES)
-        pieces = (p for part in self.parts for p in self._read(part, block, parallel))
-        return self.layout.batches(pieces, self.layout.batch_rows(memory))
+        return self.layout.batches(self._pieces(), self.layout.batch_rows(memory))
 
-    def _read(self, part: _FileStretch, block: int, parallel: bool) -> Iterator[Piece]:
-        file, header, (span, extent), keys = part
-        names = [name for name in {**self.types, **self.copied} if name in header.names]
-        for texts, rows in csv_file.text_batches(
-            file, header, names, block, parallel, extent
-        ):
-            constants = {name: repeated(value, rows) for name, value in keys}
-            arrays, copies = (
-                constants | _parse(file, texts, types)
-                for types in (self.types, self.copied)
-            )
-            yield self.layout.piece(arrays, span._replace(rows=rows), copies)
-            span = span._replace(start=span.start + rows)
+    def _pieces(self) -> Iterator[Piece]:
+        for stretch, keys in self.parts:
+            span = stretch.span._replace(rows=0)
+            for cells, rows in stretch.blocks([*{**self.computed, **self.copied}]):
+                span = span._replace(start=span.start + span.rows, rows=rows)
+                arrays = {name: repeated(value, rows) for name, value in keys.items()}
+                copies = arrays | _parse(cells, self.copied, span.name)
+                arrays |= _parse(cells, self.computed, span.name)
+                yield self.layout.piece(arrays, span, copies)
 
 
-def _parse(
-    file: File, texts: Mapping[str, pa.Array], types: Mapping[str, pa.DataType]
-) -> dict[str, pa.Array]:
+def _parse(cells: dict[str, pa.Array], types: _Types, file: str) -> dict[str, pa.Array]:
     arrays = {}
-    for name in texts.keys() & types.keys():
+    for name in cells.keys() & types.keys():
         try:
-            arrays[name] = parsed(texts[name], types[name])
+            arrays[name] = types[name].parse(cells[name])
         except pa.ArrowInvalid as error:
-            file.check()
-            raise DataError(
-                f"Column {name!r} in {file.name}: {error}. Correct it."
-            ) from None
+            raise DataError(f"Correct column {name!r} in {file}: {error}.") from None
     return arrays
 
 
 def open_csv(
     files: Sequence[File], request: Request, keys: dict[str, pa.Array]
 ) -> Source:
-    """A source on CSV files, whose types hold for every row of them all."""
+    """A source on CSV files, which this reads."""
     numbers = partitions.passing(len(files), keys, request) or [0]
-    headers = {number: csv_file.read_header(files[number]) for number in numbers}
-    for number, header in headers.items():
-        _check_header(files[number], header, request, keys)
-    request.require(
-        dict.fromkeys([*(n for h in headers.values() for n in h.names if n), *keys])
+    headers = {number: _header(files[number], request, keys) for number in numbers}
+    request.require({n: 0 for h in headers.values() for n in h.names if n} | keys)
+    stretches, computed, copied = _typed(headers, request)
+    seen, stored = (
+        {name: {column.type: request.name} for name, column in types.items()}
+        for types in (computed, copied)
     )
-    computed, copied = _no_evidence(request)
-    evidence = [*computed.values(), *copied.values()]
-    stretches = list(survey(files, headers, evidence, request.threads))
-    types = {name: e.decide(name in request.columns) for name, e in computed.items()}
-    for number, header in headers.items():
-        refuse_totals(files[number], header, types)
-    copies = {name: e.decide(False) for name, e in copied.items()}
-    seen = {name: {kind: request.name} for name, kind in types.items()}
-    stored = {name: {kind: request.name} for name, kind in copies.items()}
     for name, array in keys.items():
         if any(name not in header.names for header in headers.values()):
             for sightings in (seen, stored):
@@ -110,53 +77,57 @@ def open_csv(
     layout = request.layout(stored | seen, stored)
     if not stretches:
         raise request.no_rows()
-    parts = []
-    for stretch in stretches:
-        number = stretch.span.number
-        header = headers[number]
-        own = tuple((n, a[number]) for n, a in keys.items() if n not in header.names)
-        parts.append(_FileStretch(files[number], header, stretch, own))
-    types |= {name: TEXT for name, kind in types.items() if kind == pa.string()}
+    parts = [(s, {n: a[s.span.number] for n, a in keys.items()}) for s in stretches]
     sizes = [stretch.span.rows for stretch in stretches]
-    rows = sum(sizes)
-    chunks = [
-        CsvChunk(
-            tuple(parts[i] for i in run),
-            types,
-            copies,
-            layout,
-            sum(sizes[i] for i in run),
-        )
-        for run in even_runs(sizes, chunk_count(rows, request.threads))
-    ]
-    identity = partitions.identity(files, request)
-    return request.source(layout, chunks, rows, (file.url for file in files), identity)
+    chunks = []
+    for run in even_runs(sizes, chunk_count(sum(sizes), request.threads)):
+        own, rows = [parts[i] for i in run], sum(sizes[i] for i in run)
+        chunks.append(CsvChunk(own, computed, copied, layout, rows))
+    identity = partitions.identity(files, request, sorted(request.csv.items()))
+    return request.source(layout, chunks, sum(sizes), (f.url for f in files), identity)
 
 
-def _check_header(
-    file: File, header: Header, request: Request, keys: Mapping[str, pa.Array]
-) -> None:
-    """Refuse a first row that is not the header: its rows would all seem missing."""
-    refuse_repeated_names(header.names, request.needed, file.name)
-    wanted = [name for name in request.needed if name not in keys]
-    if wanted and not set(wanted) & set(header.names):
+def _header(
+    file: File, request: Request, keys: Mapping[str, object]
+) -> csv_file.Header:
+    """A file's header, with the needed columns spelled as the request spells them."""
+    header = csv_file.read_header(file, request.csv)
+    asked = {
+        v: k for k, v in spellings(request.needed, header.names, file.name).items()
+    }
+    names = tuple(asked.get(name, name) for name in header.names)
+    refuse_repeated_names(names, request.needed, file.name)
+    if not asked:  # if this is not the header, the file's rows would all seem missing
         request.require(
-            [*filter(None, header.names), *keys],
-            f" The first line of {file.name} must name the columns: remove any title "
-            "above them, and separate them by commas, semicolons, tabs or bars.",
+            [*filter(None, names), *keys],
+            f" Line {header.skipped + 1} of {file.name} was taken as its header. If it "
+            'is not, give csv={"skip_rows": 2} or csv={"delimiter": ";"}, as needed.',
         )
+    return header._replace(names=names)
 
 
-def _no_evidence(request: Request) -> tuple[dict[str, Evidence], dict[str, Evidence]]:
-    """The computed and the copied columns, before any of their values is seen."""
-    quoted = {n for test in request.selection.filters for n in compared_with_text(test)}
-    unshown = set(request.selection.keys) - {
-        *request.columns,
-        *request.selection.compared,
-    }
+def _typed(
+    headers: Mapping[int, csv_file.Header], request: Request
+) -> tuple[list[Stretch], _Types, _Types]:
+    """Read the files: their stretches, and the computed and the copied columns' types."""
+    selection, kinds = request.selection, request.kinds
+    quoted = {name for test in selection.filters for name in compared_with_text(test)}
+    unshown = set(selection.keys) - {*request.columns, *selection.compared}
     labels = request.labels | quoted | unshown
-    computed = {
-        n: Evidence(n, n in labels, request.kinds.get(n)) for n in request.computed
+    options = request.csv.get("decimal"), request.csv.get("date_format")
+    evidence = {
+        n: Evidence(n, True, None, *options)
+        if n in request.verbatim
+        else Evidence(n, n in labels, kinds.get(n), *options)
+        for n in request.needed
     }
-    copied = {name: Evidence(name, True, None) for name in request.verbatim}
-    return computed, copied
+    stretches = list(survey(headers, [*evidence.values()], request.threads))
+    has_commas = any("comma" in e.seen and not e.is_label for e in evidence.values())
+    computed = {
+        n: replace(evidence[n], is_label=n in labels, fitted=kinds.get(n)).decide(
+            n in request.columns, n in quoted, has_commas
+        )
+        for n in request.computed
+    }
+    copied = {n: evidence[n].decide(False, False, has_commas) for n in request.verbatim}
+    return stretches, computed, copied

@@ -1,80 +1,150 @@
-"""The first read of CSV files, in parallel: their rows, and their values' forms."""
+"""The one read of CSV files, in parallel, which counts, types and keeps their rows."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fastglm.errors import DataError
+import numpy as np
+import pyarrow as pa
+
+from fastglm.errors import DataError, TransientError
+from fastglm.expressions import numbers
 from fastglm.sources import csv_file
 from fastglm.sources.chunks import CHUNKS_PER_THREAD, Span
-from fastglm.sources.csv_file import Extent, Header
-from fastglm.sources.csv_types import Evidence, Example
+from fastglm.sources.csv_types import NUMBER_FORMS, ColumnType, Evidence
 from fastglm.sources.remote import in_parallel
-from fastglm.sources.storage import File
+
+# This much of what is read stays in memory, and the rest in the temporary folder.
+MEMORY_BYTES = 8 * 2**20
+# A sum of fewer numbers than this, zeros aside, too often equals the next by chance.
+_LEAST_SUMMANDS = 5
+# The share of a total that the rounding of printed numbers may explain.
+_MOST_ROUNDING = 0.005
 
 
-class Stretch(NamedTuple):
-    """Consecutive rows of a file, and their bytes unless they are all of its rows."""
+@dataclass
+class Stretch:
+    """Consecutive rows of a file: those of an extent of its bytes, or else all."""
 
+    header: csv_file.Header
+    extent: range | None
     span: Span
-    extent: Extent | None
+    kept: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:  # another process reads the file itself
+        return Stretch, (self.header, self.extent, self.span)
+
+    def blocks(self, names: list[str]) -> Iterator[tuple[dict[str, pa.Array], int]]:
+        """Those of the named columns that the file has, and their length, in blocks."""
+        self.header.file.check()
+        if self.kept is None:
+            yield from csv_file.text_batches(self.header, names, self.extent)
+        else:
+            yield from ((dict(zip(b.schema.names, b)), len(b)) for b in self.kept)
+        self.header.file.check()
+
+
+class _Sum(NamedTuple):
+    """Of a column's numbers in a block: the last with its row, and all the others."""
+
+    name: str
+    row: int
+    last: float
+    total: float
+    summands: int
+    largest: float
 
 
 class _Finding(NamedTuple):
-    """An extent's rows, which are None if it could not be read by itself."""
-
-    number: int
-    extent: Extent | None
-    rows: int | None
-    forms: list[dict[str, Example]]
+    stretch: Stretch
+    evidence: dict[str, Evidence]
+    sums: list[_Sum]
 
 
 def survey(
-    files: Sequence[File],
-    headers: Mapping[int, Header],
-    evidence: Sequence[Evidence],
-    threads: int,
+    headers: Mapping[int, csv_file.Header], evidence: Sequence[Evidence], threads: int
 ) -> Iterator[Stretch]:
-    """The stretches of the files in `headers`, whose values are added to `evidence`.
+    """The stretches of the files, by their numbers. `evidence` takes in their values.
 
     Files are cut at line ends, on the guess that none is inside a quoted value. An
     extent that reads cleanly proves that the next starts with a row. If one does not,
     its file is read whole, which also gives a real fault its line number.
     """
 
-    def examine(task: tuple[int, Extent | None]) -> _Finding:
-        number, extent = task
-        file, header, rows = files[number], headers[number], 0
-        own = [Evidence(e.name, e.is_label, e.fitted) for e in evidence]
-        present = [column for column in own if column.name in header.names]
-        names = list(dict.fromkeys(column.name for column in present))
+    from fastglm.engine.spill import SpillFile
+
+    def examine(task: tuple[int, range | None]) -> _Finding | None:
+        (number, extent), header = task, headers[task[0]]
+        stretch = Stretch(header, extent, Span(header.file.name, number, 0, 0))
+        own = {column.name: column.blank() for column in evidence}
+        kept: Any = SpillFile((), MEMORY_BYTES / len(tasks))
+        sums: list[_Sum] = []
         try:
-            for texts, more in csv_file.text_batches(
-                file, header, names, extent=extent
-            ):
-                span = Span(file.name, number, rows, more)
-                for column in present:
-                    column.add(texts[column.name], span, header.separator)
-                rows += more
+            for texts, rows in stretch.blocks([*own]):
+                span = stretch.span._replace(start=stretch.span.rows)
+                cells = {n: own[n].add(texts[n], span, header.delimiter) for n in texts}
+                sums += (s for n in cells if (s := _sum(own[n], cells[n], span.start)))
+                stretch.span = stretch.span._replace(rows=span.start + rows)
+                try:
+                    if kept is not None:
+                        kept.append(pa.record_batch(cells or {"": pa.nulls(rows)}))
+                except TransientError:  # the folder is short of room: decode again
+                    kept = None
         except DataError:
             if extent is None:
                 raise
-            return _Finding(number, extent, None, [])
-        return _Finding(number, extent, rows, [column.forms for column in own])
+            return None
+        return _Finding(replace(stretch, kept=kept), own, sums)
 
-    size = sum(files[n].size for n in headers) // (CHUNKS_PER_THREAD * threads)
-    tasks = (
-        (n, extent) for n in headers for extent in csv_file.extents(files[n], size)
-    )
-    for number, group in groupby(
-        in_parallel(examine, tasks, threads), lambda f: f.number
-    ):
-        findings, start = list(group), 0
-        if any(finding.rows is None for finding in findings):
+    size = sum(h.file.size for h in headers.values()) // (CHUNKS_PER_THREAD * threads)
+    tasks = [(n, e) for n in headers for e in csv_file.extents(headers[n], size)]
+    results = zip(tasks, in_parallel(examine, tasks, threads), strict=True)
+    for number, group in groupby(results, lambda result: result[0][0]):
+        findings, start, sums = [finding for _, finding in group], 0, []
+        if None in findings:
             findings = [examine((number, None))]
-        for _, extent, rows, forms in findings:
-            if rows:
-                for column, found in zip(evidence, forms, strict=True):
-                    column.extend(found, start)
-                yield Stretch(Span(files[number].name, number, start, rows), extent)
-                start += rows
+        for stretch, found, more in filter(None, findings):
+            for column in evidence:
+                column.extend(found[column.name], start)
+            sums += [block._replace(row=start + block.row) for block in more]
+            if stretch.span.rows:
+                yield replace(stretch, span=stretch.span._replace(start=start))
+            start += stretch.span.rows
+        _refuse_totals(headers[number].file.name, sums, len(headers))
+
+
+def _sum(column: Evidence, cells: pa.Array, start: int) -> _Sum | None:
+    if column.formats or not column.forms or not column.forms <= NUMBER_FORMS:
+        return None
+    values = numbers(ColumnType(pa.float64()).parse(cells))
+    if not len(rows := np.flatnonzero(np.isfinite(values))):
+        return None
+    above, last = values[rows[:-1]], float(values[rows[-1]])
+    others = above.sum(), int(np.count_nonzero(above)), np.abs(above).max(initial=0)
+    return _Sum(column.name, start + rows[-1], last, *others)
+
+
+def _refuse_totals(file: str, sums: list[_Sum], files: int) -> None:
+    """Refuse a last row that holds the sums of the others, as far as they are printed.
+
+    To rule out chance, it must do so in two columns, or with a column's largest value,
+    and the sums must be longer where there are many files.
+    """
+    end, summands, matches = max((block.row for block in sums), default=0), 0, {}
+    for final in (block for block in sums if block.row == end and block.last):
+        blocks = [block for block in sums if block.name == final.name]
+        above = [block.last for block in blocks[:-1]]
+        count = sum(block.summands for block in blocks) + int(np.count_nonzero(above))
+        unit = 10.0 ** -len(f"{final.last:.12g}".partition(".")[2])
+        rounding = min(unit * math.sqrt(count), _MOST_ROUNDING * abs(final.last))
+        if abs(sum(b.total for b in blocks) + sum(above) - final.last) <= rounding:
+            largest = max([*map(abs, above), *(block.largest for block in blocks)])
+            matches[final.name], summands = abs(final.last) > largest, summands + count
+    is_long = summands >= _LEAST_SUMMANDS * (1 + 2 * math.log10(files))
+    if is_long and (len(matches) > 1 or any(matches.values())):
+        raise DataError(
+            f"The last row of {file} looks like a row of totals: its {[*matches][0]} is "
+            "the sum of the rows above. Remove that row, or move it up if it is data."
+        )

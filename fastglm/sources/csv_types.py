@@ -1,6 +1,6 @@
 """The type of a CSV column, decided from all of its values."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -9,90 +9,79 @@ import pyarrow.compute as pc
 from fastglm.errors import DataError
 from fastglm.expressions import Kind
 from fastglm.sources.chunks import Span
-from fastglm.sources.column_types import TEXT
 
 # Missing in a column of numbers, booleans or times. In text, only an empty cell is.
-_MISSING = [
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "<NA>",
-    "NaN",
-    "nan",
-    "NULL",
-    "null",
-    "None",
-]
-_MISSING += ["NaT", "\\N"]
+_MISSING = ["", *r"NA N/A n/a #N/A <NA> NaN nan NULL null None NaT \N".split()]  # noqa: SIM905
 
-_DAY = r"\d{4}-\d\d-\d\d"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_CLOCK = _DAY + r"[T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?"
-_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
+_PART = rf"(\d{{1,4}}|{_MONTH})"
+_CLOCK = r"\d{4}-\d\d-\d\d[T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?"
+_EXPONENT = r"([eE][-+]?\d+)?"
 # The first form that matches is a value's form.
 _FORMS = {
-    "padded": r"[-+]?0\d+",
-    "integer": r"\+?\d+|-\d+",
-    "grouped": r"-?[1-9]\d?\d?\.\d{3}",
-    "number": _NUMBER,
+    "integer": r"[-+]?\d+",
+    "grouped point": r"-?[1-9]\d?\d?\.\d{3}",
+    "grouped comma": r"-?[1-9]\d?\d?,\d{3}",
+    "point": rf"[-+]?(\d+\.\d*|\.\d+){_EXPONENT}",
+    "comma": rf"[-+]?\d*,\d+{_EXPONENT}",
+    "exponent": rf"[-+]?(\d+{_EXPONENT}|(?i:inf|infinity))",
     "boolean": "(?i:true|false)",
-    "date": _DAY,
+    "date": r"\d{4}-\d\d-\d\d",
     "clock": _CLOCK,
     "zoned": _CLOCK + r"(Z|[-+]\d\d(:?\d\d)?)",
+    "other date": rf"({_PART}[-/.]{_PART}[-/.]|\d\d? ?{_MONTH} ?|{_MONTH} \d\d?,? )"
+    r"\d{1,4}([T ]\d\d?:\d\d.*)?",
     "formatted": r"[-+−–(]?\s?[$€£¥]?[-−]?[.,]?\d[\d.,'’/:\x{a0}\x{202f} ]*"
-    r"([eE][-+]?\d+)?\s?[-%$€£¥)]?"
-    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?, \d{{4}}|\d\d?-\d\d?-\d{{4}}",
+    rf"{_EXPONENT}\s?[-%$€£¥)]?",
     "text": "(?s:.*)",
 }
-_NUMERIC = {"padded", "integer", "negative", "unsigned", "long"}
-_NUMERIC |= {"grouped", "number", "spelled"}
-_TIMES = {"date", "clock", "zoned"}
-_FIRST_VALUES = 64
+_POINTS, _COMMAS = {"point", "grouped point"}, {"comma", "grouped comma"}
+NUMBER_FORMS = {"integer", "exponent", *_POINTS, *_COMMAS}
+# Traits of values that bear on their type. As codes, 1.10 is not 1.1, nor 1E3 1000.
+_TRAITS = {
+    "negative": "^-",
+    "padded": r"^[-+]?0\d+$",
+    "spelled": r"[.,]\d+0$|^[-+]?0\d|^\+|E|\d{16}[.,]",
+    "nanoseconds": r":\d\d\.\d{7}",
+    "short year": r"^(\D|\d{1,3}(\D|$))*$",
+}
+_DATE_FORMATS = [
+    day + clock
+    for day in (
+        *(m.join(o) for m in "/.-" for o in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"))),
+        *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y"),
+    )
+    for clock in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+]
 # Distinct values that a column remembers, so that its levels are matched only once.
 _MOST_KNOWN = 2_048
 
 
-class Example(NamedTuple):
-    """The first value of some form, and its place."""
+class ColumnType(NamedTuple):
+    """A type that holds all of a column's values, and the format of its dates."""
 
-    value: str
-    file: str
-    row: int
+    type: pa.DataType
+    date_format: str | None = None
 
-    def __str__(self) -> str:
-        return f"{self.value[:40]!r} ({self.file}, row {self.row})"
+    def parse(self, cells: pa.Array) -> pa.Array:
+        """The values of some text, or of what `Evidence.add` made of it."""
+        if self.type == pa.null():
+            return pa.nulls(len(cells))
+        if cells.type != pa.string():
+            return cells.cast(self.type, safe=False)
+        cells = _cleaned(cells, self.type == pa.string())
+        if self.date_format:
+            cells = pc.strptime(cells, self.date_format, "us")
+        elif self.type in (pa.float64(), pa.int64(), pa.uint64()):
+            cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
+        return cells.cast(self.type)
 
 
-def cleaned(texts: pa.Array, is_text: bool) -> pa.Array:
+def _cleaned(texts: pa.Array, is_text: bool = False) -> pa.Array:
     """The values without the spaces around them, and null where they are missing."""
     texts = pc.utf8_trim_whitespace(texts)
     missing = pc.equal(texts, "") if is_text else pc.is_in(texts, pa.array(_MISSING))
     return pc.if_else(missing, None, texts) if missing.true_count else texts
-
-
-def parsed(texts: pa.Array, target: pa.DataType) -> pa.Array:
-    """The values in a type that `Evidence` found to hold them all."""
-    if target == TEXT:
-        codes = texts.dictionary_encode()
-        is_clean = cleaned(codes.dictionary, True).equals(codes.dictionary)
-        return codes if is_clean else cleaned(texts, True).dictionary_encode()
-    if target == pa.string():
-        return cleaned(texts, True)
-    if target == pa.null():
-        return pa.nulls(len(texts))
-    if target == pa.float64() or pa.types.is_integer(target):
-        if (numbers := _cast(texts, target)) is not None:
-            return numbers
-        return pc.utf8_ltrim(cleaned(texts, False), "+").cast(target)
-    return cleaned(texts, False).cast(target)
-
-
-def _numbers(texts: pa.Array, target: pa.DataType) -> pa.Array | None:
-    """The values as numbers, or None unless all are numbers or missing."""
-    numbers = _cast(texts, target)
-    return _cast(cleaned(texts, False), target) if numbers is None else numbers
 
 
 def _cast(texts: pa.Array, target: pa.DataType) -> pa.Array | None:
@@ -103,148 +92,195 @@ def _cast(texts: pa.Array, target: pa.DataType) -> pa.Array | None:
         return None
 
 
+class Example(NamedTuple):
+    """The first value of some form or trait, and its place."""
+
+    value: str
+    file: str
+    row: int
+
+    def __str__(self) -> str:
+        return f"{self.value[:40]!r} ({self.file}, row {self.row})"
+
+
+@dataclass
 class Evidence:
-    """The forms that a column's values take, with an example of each."""
+    """The forms that a column's values take, with an example of each.
 
-    def __init__(self, name: str, is_label: bool, fitted: Kind | None) -> None:
-        self.name, self.is_label, self.fitted = name, is_label, fitted
-        self.forms: dict[str, Example] = {}
-        self._known = pa.array([], pa.string())
+    `decimal` and `date_format` are the user's. `formats` are those of the dates that
+    read every value so far.
+    """
 
-    def extend(self, forms: Mapping[str, Example], start: int) -> None:
-        """Take in the forms found in later rows, which were counted from `start`."""
-        for form, example in forms.items():
-            self.forms.setdefault(form, example._replace(row=start + example.row))
+    name: str
+    is_label: bool
+    fitted: Kind | None
+    decimal: str | None
+    date_format: str | None
+    seen: dict[str, Example] = field(default_factory=dict)
+    formats: list[str] | None = None
+    known: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
 
-    def add(self, texts: pa.Array, span: Span, separator: str) -> None:
-        """Take in some more values of one file, which has this separator."""
-        if not self.forms:  # a few values mostly make the rest a quick check
-            self._classify(texts[:_FIRST_VALUES], span, separator)
-        if not self._is_settled(texts):
-            self._classify(texts, span, separator)
+    @property
+    def forms(self) -> set[str]:
+        return self.seen.keys() & _FORMS.keys()
 
-    def _is_settled(self, texts: pa.Array) -> bool:
-        """Whether it is quick to see that these values cannot change the type."""
-        forms = self.forms
-        if self.fitted == "text" or (self.is_label and "text" in forms):
-            return True
-        if "number" in forms and not self.is_label:
-            return _numbers(texts, pa.float64()) is not None
-        if "integer" in forms and (whole := _cast(texts, pa.int64())) is not None:
-            signs_known = "negative" in forms or not pc.less(whole, 0).true_count
-            return signs_known and whole.cast(pa.string()).equals(texts)
-        return False
+    def blank(self) -> "Evidence":
+        """The same column, before any of its values is seen."""
+        return replace(self, seen={}, formats=None)
 
-    def _classify(self, texts: pa.Array, span: Span, separator: str) -> None:
-        def note(form: str, value: str) -> None:
-            if form not in self.forms:
-                row = pc.index(pc.utf8_trim_whitespace(texts), value).as_py()
-                self.forms[form] = Example(value, span.name, span.start + row + 1)
+    def extend(self, later: "Evidence", start: int) -> None:
+        """Take in the evidence of later rows, which were counted from `start`."""
+        for form, example in later.seen.items():
+            self.seen.setdefault(form, example._replace(row=start + example.row))
+        if later.formats is not None:
+            earlier = later.formats if self.formats is None else self.formats
+            self.formats = [format_ for format_ in earlier if format_ in later.formats]
+
+    def add(self, texts: pa.Array, span: Span, delimiter: str) -> pa.Array:
+        """Take in some values, and return them, as numbers if that loses nothing."""
+        if self.fitted == "text" or (self.is_label and "text" in self.seen):
+            return texts
+        if not self.seen:  # a few values mostly make the rest a quick check
+            self._classify(texts[:64], span, delimiter)
+        if (numbers := self._usual_numbers(texts)) is None:
+            self._classify(texts, span, delimiter)
+        return texts if numbers is None else numbers
+
+    def _usual_numbers(self, texts: pa.Array) -> pa.Array | None:
+        """The numbers, if it is quick to see that they cannot change the type."""
+        seen = self.seen
+        if self.formats or not self.forms <= NUMBER_FORMS:
+            return None
+        if seen.keys() & {"point", "comma"} and not self.is_label:
+            if "comma" in seen and not pc.match_substring(texts, ".").true_count:
+                texts = pc.replace_substring(texts, ",", ".")
+            elif "point" not in seen:
+                return None
+            numbers = _cast(texts, pa.float64())
+            return _cast(_cleaned(texts), pa.float64()) if numbers is None else numbers
+        if "integer" in seen and (whole := _cast(texts, pa.int64())) is not None:
+            signs_known = "negative" in seen or not pc.less(whole, 0).true_count
+            if signs_known and whole.cast(pa.string()).equals(texts):
+                return whole
+        return None
+
+    def _classify(self, texts: pa.Array, span: Span, delimiter: str) -> None:
+        def note(form: str, values: pa.Array) -> None:
+            if len(values) and form not in self.seen:
+                row = pc.index(pc.utf8_trim_whitespace(texts), values[0]).as_py()
+                example = Example(values[0].as_py(), span.name, span.start + row + 1)
+                self.seen[form] = example
 
         new = texts.unique()
-        known = pc.is_in(new, self._known)
-        if not known.false_count:
+        new = new.filter(pc.invert(pc.is_in(new, self.known)))
+        if len(self.known) < _MOST_KNOWN:
+            self.known = pa.concat_arrays([self.known, new[:_MOST_KNOWN]])
+        if not len(new) or not len(new := _cleaned(new).drop_null()):
             return
-        new = new.filter(pc.invert(known))
-        if len(self._known) < _MOST_KNOWN:
-            self._known = pa.concat_arrays([self._known, new[:_MOST_KNOWN]])
-        left = cleaned(new, False).drop_null()
+        # The forms that this file's delimiter, or the user's decimal mark, rule out.
+        decimal = self.decimal or {",": ".", ";": ","}.get(delimiter)
+        ruled_out = {".": {*_COMMAS, "grouped point"}, None: {"grouped point"}}
+        left = new
         for form, pattern in _FORMS.items():
-            if not len(left):
-                break
-            if form == "grouped" and separator != ";":  # the sign of decimal commas
-                continue
-            matches = pc.match_substring_regex(left, f"^({pattern})$")
-            if not matches.true_count:
-                continue
-            found, left = left.filter(matches), left.filter(pc.invert(matches))
-            note(form, found[0].as_py())
-            for detail, value in _details(form, found):
-                note(detail, value)
+            if len(left) and form not in ruled_out.get(decimal, ()):
+                matches = pc.match_substring_regex(left, f"^({pattern})$")
+                found, left = left.filter(matches), left.filter(pc.invert(matches))
+                note(form, found)
+                if form == "integer":
+                    long = found.filter(pc.greater(pc.binary_length(found), 18))
+                    if _cast(digits := pc.utf8_ltrim(long, "+"), pa.int64()) is None:
+                        is_long = _cast(digits, pa.uint64()) is None
+                        note("long" if is_long else "unsigned", long)
+        for trait in _TRAITS.keys() - self.seen.keys():
+            note(trait, new.filter(pc.match_substring_regex(new, _TRAITS[trait])))
+        if self.formats is None:
+            usual = _DATE_FORMATS if "other date" in self.seen else []
+            self.formats = [self.date_format] if self.date_format else usual
+        for values in (new[:1], new):  # most formats fail on any one value
+            times = {f: pc.strptime(values, f, "us", True) for f in self.formats}
+            self.formats = [f for f in times if not times[f].null_count]
+        if len(self.formats) > 1:
+            note(
+                "swappable", new.filter(pc.not_equal(*map(times.get, self.formats[:2])))
+            )
 
-    def decide(self, strict: bool) -> pa.DataType:
-        """The type. If `strict`, what may be numbers is not taken for text."""
-        forms = set(self.forms)
-        if self.fitted == "text":
-            return pa.string()
-        if not forms:
-            return pa.null()
+    def decide(self, is_term: bool, is_compared: bool, has_commas: bool) -> ColumnType:
+        """The type, or an error if the column is ambiguous or of mixed kinds.
+
+        `has_commas` says that some column shows the decimal mark to be a comma.
+        """
+        forms, seen, formats = self.forms, self.seen, self.formats or []
+        is_unclear = "short year" in seen or (len(formats) > 1 and "swappable" in seen)
+        if self.fitted == "text" or not forms:
+            return ColumnType(pa.string() if self.fitted == "text" else pa.null())
+        if formats and (self.date_format or not is_unclear):
+            time = pa.timestamp("us", "UTC" if "%z" in formats[0] else None)
+            has_clock = any(code in formats[0] for code in ("%H", "%I", "%T", "%R"))
+            return ColumnType(time if has_clock else pa.date32(), formats[0])
+        unit = "ns" if "nanoseconds" in seen else "us"
         if forms == {"boolean"}:
-            return pa.bool_()
-        unit = "ns" if "nanoseconds" in forms else "us"
-        if forms <= {"zoned", "nanoseconds"}:
-            return pa.timestamp(unit, "UTC")
-        if forms <= {"date", "clock", "nanoseconds"}:
-            return pa.timestamp(unit) if "clock" in forms else pa.date32()
-        as_label = self.is_label and self.fitted is None
-        if forms <= _NUMERIC:
-            return self._numeric(as_label, strict)
-        if as_label or (forms <= {"text", "boolean"} and self.fitted is None):
-            return pa.string()
+            return ColumnType(pa.bool_())
+        if forms == {"zoned"}:
+            return ColumnType(pa.timestamp(unit, "UTC"))
+        if forms <= {"date", "clock"}:
+            return ColumnType(pa.timestamp(unit) if "clock" in forms else pa.date32())
+        may_be_text = self.is_label and self.fitted is None
+        if forms <= NUMBER_FORMS:
+            return ColumnType(self._number_type(may_be_text, is_term, has_commas))
+        if may_be_text and not (is_compared and forms == {"other date"}):
+            return ColumnType(pa.string())
+        if forms <= {"text", "boolean"} and self.fitted is None:
+            return ColumnType(pa.string())
         raise self._refusal()
 
-    def _numeric(self, as_label: bool, strict: bool) -> pa.DataType:
-        forms = set(self.forms)
-        too_long = "long" in forms or {"negative", "unsigned"} <= forms
-        unclear = "grouped" in forms and "number" not in forms
-        if as_label and (too_long or unclear or forms & {"padded", "spelled"}):
+    def _number_type(
+        self, may_be_text: bool, is_term: bool, has_commas: bool
+    ) -> pa.DataType:
+        forms, seen = self.forms, self.seen
+        too_long = "long" in seen or {"negative", "unsigned"} <= seen.keys()
+        marks = [form for form in seen if form in _POINTS | _COMMAS]
+        commas = has_commas or self.decimal == "," or "comma" in forms
+        is_mixed = forms & _POINTS and (forms & _COMMAS or self.decimal == ",")
+        is_unclear = marks and "point" not in forms and not (commas and forms & _COMMAS)
+        if may_be_text and (too_long or is_mixed or is_unclear or "spelled" in seen):
             return pa.string()
-        if unclear:
+        if is_mixed or is_unclear:
             raise DataError(
-                f"Column {self.name!r} holds {self.forms['grouped']}, whose point may "
-                "mark thousands in a file with semicolons. Save the file with commas "
-                "between its columns, and without marks for thousands."
+                f"Column {self.name!r} holds {' and '.join(str(seen[m]) for m in marks)}"
+                ", where a mark may be for decimals or for thousands. Save it with one "
+                'decimal mark and none for thousands, and give csv={"decimal": "."} or '
+                'csv={"decimal": ","}.'
             )
-        if "padded" in forms and strict and not self.fitted and "number" not in forms:
+        if "padded" in seen and forms == {"integer"} and is_term and not self.fitted:
             raise DataError(
-                f"Column {self.name!r} holds {self.forms['padded']}, which may be a "
-                f"code or a number. Write C({self.name}) for codes, or save the "
-                "numbers without leading zeros."
+                f"Column {self.name!r} holds {seen['padded']}, which may be a code or "
+                f"a number. Write C({self.name}) for codes, or save the numbers "
+                "without leading zeros."
             )
-        if too_long or "number" in forms:
+        if too_long or forms != {"integer"}:
             return pa.float64()
-        return pa.uint64() if "unsigned" in forms else pa.int64()
+        return pa.uint64() if "unsigned" in seen else pa.int64()
 
     def _refusal(self) -> DataError:
-        forms = self.forms
+        seen, forms = self.seen, [form for form in self.seen if form in _FORMS]
+        odd = [f for f in forms[1:] if not {f, forms[0]} <= NUMBER_FORMS]
+        if forms == ["other date"]:
+            problem = (
+                f"{seen.get('swappable', seen['other date'])}, and no one order of day, "
+                "month and year is certain for all its dates. Give that order, as in "
+                'csv={"date_format": "%d/%m/%Y"}'
+            )
+        elif "formatted" in forms:
+            problem = (
+                f"{seen['formatted']}, which is not a plain number or date. Save "
+                "numbers as 1234.5, without units or marks for thousands. For 1234,5 "
+                'give csv={"decimal": ","}'
+            )
+        elif odd:
+            problem = f"both {seen[forms[0]]} and {seen[odd[0]]}. Correct or empty the "
+            problem += "cells of the wrong kind"
+        else:
+            problem = f"{seen[forms[0]]}, but was of kind {self.fitted} in the fit. "
+            problem += "Correct or empty that cell"
         factor = "" if self.fitted else f", or write C({self.name}) if it is a factor"
-        if "formatted" in forms:
-            return DataError(
-                f"Column {self.name!r} holds {forms['formatted']}, which is not a "
-                "plain number or date. Save numbers as 1234.5, with a decimal point "
-                f"and no units, and dates as 2024-01-31{factor}."
-            )
-        usual = [form for form in forms if form in _NUMERIC | _TIMES]
-        if not usual:
-            return DataError(
-                f"Column {self.name!r} holds the text {forms['text']}, but was of kind "
-                f"{self.fitted} in the fit. Correct or empty that cell."
-            )
-        family = _NUMERIC if usual[0] in _NUMERIC else {"nanoseconds"}
-        odd = next(form for form in forms if form not in family and form != usual[0])
-        return DataError(
-            f"Column {self.name!r} holds both {forms[usual[0]]} and {forms[odd]}. "
-            f"Correct or empty the cells of the wrong kind{factor}."
-        )
-
-
-def _details(form: str, found: pa.Array) -> list[tuple[str, str]]:
-    """Finer forms: the integers' range, and numbers that would not print back."""
-    patterns = {}
-    if form in ("integer", "padded"):
-        patterns = {"negative": "^-", "spelled": r"^\+"}
-    elif form in ("grouped", "number"):
-        # As codes, 1.10 is not 1.1, and 1E3 is not 1000.
-        patterns = {"spelled": r"\.\d+0$|^[-+]?0\d|^\+|E|\d{16}\."}
-    elif form in ("clock", "zoned"):
-        patterns = {"nanoseconds": r"\.\d{7}"}
-    details = []
-    for detail, pattern in patterns.items():
-        if len(hits := found.filter(pc.match_substring_regex(found, pattern))):
-            details.append((detail, hits[0].as_py()))
-    if form in ("integer", "padded"):
-        long = pc.utf8_ltrim(found.filter(pc.greater(pc.binary_length(found), 18)), "+")
-        if _cast(long, pa.int64()) is None:
-            fits = _cast(long, pa.uint64()) is not None
-            details.append(("unsigned" if fits else "long", long[0].as_py()))
-    return details
+        return DataError(f"Column {self.name!r} holds {problem}{factor}.")

@@ -3,13 +3,15 @@ import datetime as dt
 import gzip
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastglm
-from fastglm.errors import DataError
-from fastglm.sources import column_names, csv_file, dataset
+from fastglm.engine.spill import SpillFile
+from fastglm.errors import ArgumentError, DataError, TransientError
+from fastglm.sources import column_names, csv_file, csv_survey, dataset, open_source
 
 CLEAN = "x,g\n1.5,east\n,NA\n2,\n"
 
@@ -37,6 +39,12 @@ def save(tmp_path):
         "\n" + CLEAN.replace("\n", "\n\n"),
         "\ufeff" + CLEAN.rstrip(),
         CLEAN.replace("\n,", "\nN/A,"),
+        "Sales\n\n" + CLEAN,
+        "Sales,\n,\n" + CLEAN,
+        "# Exported: May 4, 2024\r\n# Source: a; b\r\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t").replace(".", ","),
+        CLEAN.replace("\n", "\n  \n"),
         '"x","g"\n1.5,"east"\nNA,"NA"\n2,NA\n',
     ],
 )
@@ -53,16 +61,20 @@ def test_ways_to_save_a_file_agree(save, read, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("x;g\n1,5;a\n2,5;b\n", "'1,5'.*row 1.*decimal point"),
+        ('x,g\n"1,5",a\n', "'1,5'.*row 1.*decimal"),
+        ("x;g\n1,5;a\n2.5;b\n", "'2.5'.*'1,5'"),
+        ("x;g\n1,500;a\n2;b\n", "'1,500'.*thousands"),
         ("x;g\n1.500;a\n2;b\n", "'1.500'.*thousands"),
         ("x,g\n1,5,a\n", "line 2 has 3 fields"),
         ("x,g\n1,a\nten,b\n", "'ten'.*row 2"),
         ("x,g\n5%,a\n", "'5%'"),
-        ("x,g\n01/02/2024,a\n", "2024-01-31"),
-        ("x,g\n2 Jan 2024,a\n", "2024-01-31"),
+        ("x,g\n01/02/2024,a\n", "date_format"),
+        ("x,g\n13/02/2024,a\n02/13/2024,a\n", "date_format"),
+        ("x,g\n31/12/24,a\n", "date_format"),
+        ("x,g\n31.02.2024,a\n", "31.02.2024"),
         ("x,g\n007,a\n", r"C\(x\)"),
         ("x,g\n2024-02-31,a\n", "2024-02-31"),
-        ("Sales\nx,g\n1,a\n", "title"),
+        ("1,a\n2,b\n", "Line 1 .* header"),
         ("x,g,x\n1,a,2\n", "two columns"),
         ('x,g\n1,"a\n2,b\n3,c\n', "quote"),
         ("x,g\n1,é\n".encode("cp1252"), "UTF-8"),
@@ -147,7 +159,7 @@ def test_a_fault_deep_in_a_long_file_is_named_with_its_row(save, read, line, cau
         read(save(f"x,k,g\n{rows}{line}\n{rows}"), ["x", "k", "g"])
 
 
-@pytest.mark.parametrize("label", ["Total", '"Grand total"', "SUM:"])
+@pytest.mark.parametrize("label", ["Total", "All", "合計", ""])
 def test_a_last_row_of_totals_is_refused(save, label):
     path = save(f"id,y,x\na,1,2.5\nb,2,1\nc,5,4\n{label},8,7.5\n\n")
     with pytest.raises(DataError, match="is the sum of the rows above"):
@@ -159,6 +171,86 @@ def test_a_level_called_total_is_data(save):
     assert fastglm.fit("y ~ x", path).nobs == 4
 
 
-def test_a_line_of_spaces_is_named(save):
-    with pytest.raises(DataError, match="line 3 holds only spaces"):
-        fastglm.fit("y ~ x", save("y,x\n1,2\n  \n3,5\n4,4\n"))
+def test_totals_are_found_across_the_blocks_of_a_compressed_file(save):
+    y = np.random.default_rng(0).normal(size=200_000)
+    rows = "".join(f"{v:.6f},{i % 7}\n" for i, v in enumerate(y))
+    path = save(
+        gzip.compress(f"y,x\n{rows}{y.sum():.2f},3\n,\n".encode(), 1), "t.csv.gz"
+    )
+    with pytest.raises(DataError, match="last row"):
+        fastglm.fit("y ~ x", path)
+
+
+def test_small_counts_in_many_files_are_not_taken_for_totals(save, read):
+    counts = np.random.default_rng(0).negative_binomial(0.3, 0.2, (300, 10))
+    for number, values in enumerate(counts):
+        path = save("y\n" + "\n".join(map(str, values)), f"many/{number:03}.csv")
+    assert read(path.parent, ["y"]).values["y"] == counts.ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d %B %Y", "%b %d, %Y", "%d-%b-%Y"]
+)
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %I:%M:%S %p"])
+def test_dates_with_one_reading_are_read(save, read, form, clock):
+    times = [dt.datetime(2024, 1, 2, 15, 4), dt.datetime(2024, 3, 13, 0, 5)]
+    path = save("d;x\n" + "".join(f"{t.strftime(form + clock)};1\n" for t in times))
+    assert read(path, ["d"]).values["d"] == [t if clock else t.date() for t in times]
+
+
+def test_one_late_date_settles_the_order_of_day_and_month(save, read):
+    path = save("d\n" + "01/02/2024\n" * 200_000 + "01/13/2024\n")
+    assert set(read(path, ["d"]).values["d"]) == {
+        dt.date(2024, 1, 2),
+        dt.date(2024, 1, 13),
+    }
+
+
+def test_dates_that_could_swap_are_never_filtered_as_text(save, read):
+    path = save("d,x\n01/02/2024,1\n")
+    with pytest.raises(DataError, match="date_format"):
+        read(dataset(path, where="d > '2024-01-15'"), ["x"])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "value"),
+    [
+        ("x\n01/02/24\n", {"date_format": "%d/%m/%y"}, dt.date(2024, 2, 1)),
+        ("x\n20240201\n", {"date_format": "%Y%m%d"}, dt.date(2024, 2, 1)),
+        ("x;g\n1.500;a\n", {"decimal": "."}, 1.5),
+        ('x,g\n"1,500",a\n', {"decimal": ","}, 1.5),
+        ("g x\na 2\n", {"delimiter": " "}, 2),
+        ("a,b\nx,g\n3,a\n", {"skip_rows": 1}, 3),
+        ("X,g\n3,a\n", {}, 3),
+        ("x,g\né,a\n".encode("cp1252"), {"encoding": "cp1252"}, "é"),
+        ("x\tg\né\ta\n".encode("utf-16"), {"encoding": "utf-16"}, "é"),
+    ],
+)
+def test_options_settle_what_is_ambiguous(save, read, content, options, value):
+    assert read(dataset(save(content), csv=options), ["x"]).values == {"x": [value]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sep": ";"}, {"delimiter": ";;"}, {"encoding": "none"}, {"skip_rows": -1}],
+)
+def test_a_bad_option_is_named(save, read, options):
+    with pytest.raises(ArgumentError, match=next(iter(options))):
+        read(dataset(save(CLEAN), csv=options), ["x"])
+
+
+@pytest.mark.parametrize(("has_room", "reads"), [(True, 1), (False, 2)])
+def test_a_file_is_decoded_once_if_there_is_room(save, monkeypatch, has_room, reads):
+    rows = [(i / 4, i, f"g{i % 3}") for i in range(150_000)]
+    text = "x;k;g\n" + "".join(f"{x};{k};{g}\n" for x, k, g in rows).replace(".", ",")
+    path = save(gzip.compress(text.encode(), 1), "t.csv.gz")
+    monkeypatch.setattr(csv_survey, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(
+        csv_file, "text_batches", mock.Mock(wraps=csv_file.text_batches)
+    )
+    if not has_room:
+        monkeypatch.setattr(SpillFile, "append", mock.Mock(side_effect=TransientError))
+    source = open_source(path, ["x", "k", "g"], threads=2)
+    tables = [b.table for chunk in source.chunks for b in chunk.batches(2**22)]
+    assert [r for t in tables for r in zip(*t.to_pydict().values())] == rows
+    assert csv_file.text_batches.call_count == reads
