@@ -1,94 +1,69 @@
-"""Where tasks run: inline, on Dask's threads or on the active cluster."""
+"""Where tasks run: inline, on local threads or on the active cluster."""
 
 import os
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from itertools import compress
-from operator import itemgetter, methodcaller
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from operator import methodcaller
+from typing import Any, Self
 
 import dask
 import numpy as np
 from dask.system import CPU_COUNT
-from dask.task_spec import DataNode, List, Task, TaskRef
 
 import fastglm
 from fastglm.engine import progress
-from fastglm.engine.cluster import Cluster, active_client, check_version, connect
-from fastglm.engine.process import reused_memory
-from fastglm.errors import ArgumentError
-
-__all__ = ["Engine", "Part", "connect", "parse_memory"]
-
-FREE_SHARE = 0.6
-FEW_VALUES, SMALL_BUDGET = 500_000, 2**28
-FAN_IN = 8
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    (
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-        "/sys/fs/cgroup/memory/memory.stat",
-        "total_rss",
-    ),
+from fastglm.engine.clients import active_client, connect, enclosing_worker
+from fastglm.engine.cluster import Cluster, check_version, worker_budget
+from fastglm.engine.graph import (
+    FAN_IN,
+    Combine,
+    Graph,
+    Picks,
+    TaskInput,
+    Together,
+    futures_in,
 )
+from fastglm.engine.memory import free_memory, parse_memory
+from fastglm.engine.process import reused_memory
+
+__all__ = [
+    "Engine",
+    "Part",
+    "TaskInput",
+    "Together",
+    "connect",
+    "parse_memory",
+    "release",
+]
+
+Part = TaskInput
+
+FREE_SHARE = 0.6  # of the free memory, taken by default
+# Data of fewer values fit anywhere, so they get a fixed budget without asking the system.
+FEW_VALUES, SMALL_BUDGET = 500_000, 2**28
+LEAST_BUDGET = 2**20  # where nothing seems free: every row is then streamed
+
+# Each calling thread's pools, by process and size. A forked child has none of its
+# parent's threads, so it must not find the parent's pools.
+_pools = threading.local()
 
 
-def parse_memory(memory: int | float | str) -> int:
-    """Bytes, from a number or a text such as `"2GB"`."""
-    with suppress(ValueError, TypeError, OverflowError, AttributeError):
-        if (size := dask.utils.parse_bytes(memory)) > 0 and memory != "":
-            return int(size)
-    raise ArgumentError(f"memory is a size such as '2GB', and not {memory!r}.")
-
-
-def free_memory() -> int:
-    """The bytes that this process could still take, within its container's limit."""
-    import psutil
-
-    free = psutil.virtual_memory().available
-    for limit, usage, field in _CGROUP_FILES:
-        if os.path.exists(limit):
-            with suppress(OSError, ValueError):  # no limit reads "max"
-                most, words = (
-                    int(Path(limit).read_text()),
-                    Path(usage).read_text().split(),
-                )
-                free = min(free, most - int(words[words.index(field) + 1]))
-    return max(free, 0)
-
-
-class Part(NamedTuple):
-    """The input of one task: a plain value, or one that the workers hold.
-
-    `needs` is a Dask value to compute first and hand to `value.given`.
-    """
-
-    value: Any
-    rows: int | None = None
-    needs: Any = None
-
-
-class _Picks(NamedTuple):
-    held: Sequence[Any]
-    choice: int
-
-
-def _call(
-    function: Callable[[Any], Any], version: str, value: Any, *needed: Any
-) -> Any:
-    check_version(version, fastglm.__version__)  # a worker may have joined since
-    # NaN and infinity are checked where they matter.
-    with np.errstate(all="ignore"), reused_memory():
-        return function(value.given(*needed) if needed else value)
+def release(values: Iterable[Any]) -> None:
+    """Let the workers forget values that `Engine.hold` returned."""
+    for value in values:
+        for future in futures_in(value):
+            future.release()
 
 
 class Engine:
-    """Maps a function over parts and combines the results in a tree of fixed shape.
+    """Maps a function over inputs, and combines the results in a tree.
 
-    `threads` counts those of all `processes`.
+    It uses the active cluster unless `local` is set. `threads` counts those of all
+    `processes`. Inside a Dask task it uses that task's thread alone, since tasks that
+    wait for other tasks could fill every thread of the cluster.
     """
 
     def __init__(
@@ -101,21 +76,30 @@ class Engine:
         self._progress = progress
         client = None if local else active_client()
         self.cluster = Cluster(client) if client else None
+        self._worker = None if client else enclosing_worker()
         self.processes = self.cluster.processes if self.cluster else 1
-        own = dask.config.get("num_workers", None) or CPU_COUNT
-        self.threads: int = (
-            self.processes * self.cluster.threads if self.cluster else own
-        )
+        self.threads: int = dask.config.get("num_workers", None) or CPU_COUNT
+        if self.cluster:
+            self.threads = self.processes * self.cluster.threads
+        elif self._worker:
+            self.threads = 1
         self.cleanup = ExitStack()
 
     def budget(self, values: float) -> int:
         """The bytes that one process may use for data of this many values."""
         if self._memory:
             return self._memory
-        if values < FEW_VALUES:  # they fit anywhere, and asking takes time
+        if values < FEW_VALUES:
             return SMALL_BUDGET
-        limit = self.cluster.memory if self.cluster else 0
-        return limit or int(FREE_SHARE * free_memory())
+        if self.cluster:
+            budget = self.cluster.budget or FREE_SHARE * free_memory()
+        elif self._worker:  # each of its threads may be fitting
+            limit = self._worker.memory_manager.memory_limit
+            whole = worker_budget(limit) if limit else FREE_SHARE * free_memory()
+            budget = whole / self._worker.state.nthreads
+        else:
+            budget = FREE_SHARE * free_memory(self.threads)
+        return max(int(budget), LEAST_BUDGET)
 
     def __enter__(self) -> Self:
         self.cleanup.enter_context(np.errstate(all="ignore"))
@@ -126,132 +110,158 @@ class Engine:
         if self.cluster:
             self.cluster.close()
 
-    def release(self, parts: Sequence[Part]) -> None:
-        """Let go of values that `hold` returned."""
-        if self.cluster:
-            self.cluster.release(
-                [p.value for p in parts if isinstance(p.value, TaskRef)]
-            )
+    def release(self, inputs: Sequence[TaskInput]) -> None:
+        """Let go of values that `hold` returned, before the engine closes."""
+        values = [each.value for each in inputs]
+        self.detach(values)
+        release(values)
 
-    def picks(self, held: Sequence[Any], choice: int) -> Part:
-        """The part that is the list of each held value's `pick(choice)`.
+    def detach(self, values: Iterable[Any]) -> None:
+        """Let values that `hold` returned outlive this engine.
+
+        They last until `release` is called on them, or nothing refers to them.
+        """
+        if self.cluster:
+            self.cluster.detach(f for value in values for f in futures_in(value))
+
+    def reaches(self, value: Any) -> bool:
+        """Whether tasks can use this value: it is plain, or this engine's client keeps it."""
+        return all(
+            self.cluster and self.cluster.reaches(future)
+            for future in futures_in(value)
+        )
+
+    def picks(self, kept: Sequence[Any], choice: int) -> TaskInput:
+        """The input that is the list of each kept value's `pick(choice)`.
 
         On a cluster each pick is a task of its own, so that it alone travels.
         """
         if self.cluster:
-            return Part(_Picks(held, choice))
-        return Part(map(methodcaller("pick", choice), held))
+            return TaskInput(Picks(kept, choice))
+        return TaskInput(map(methodcaller("pick", choice), kept))
 
     def reduce(
         self,
         function: Callable[[Any], Any],
-        parts: Sequence[Part],
-        combine: Callable[[list[Any]], Any],
+        inputs: Sequence[TaskInput],
+        combine: Combine,
         label: str = "",
+        any_order: bool = False,
     ) -> Any:
-        """`combine` of `function` of each part. A lone result is returned as it is."""
-        return self._run(function, parts, combine, label, False)[0]
+        """Return `combine` of `function` of each input. A lone result is returned as it is.
+
+        Results are combined in the inputs' order, unless `any_order` says that it does
+        not matter, as for sums. Then each worker thread takes all its kept values in
+        one task.
+        """
+        if self.cluster and any_order:
+            groups = self.cluster.group_by_thread(inputs)
+        else:
+            workers = (
+                self.cluster.locate(inputs) if self.cluster else [None for _ in inputs]
+            )
+            groups = [(worker, [at]) for at, worker in enumerate(workers)]
+        return self._run(function, inputs, groups, combine, label, keeping=False)[0]
 
     def hold(
         self,
         function: Callable[[Any], tuple[Any, Any]],
-        parts: Sequence[Part],
-        combine: Callable[[list[Any]], Any],
+        inputs: Sequence[TaskInput],
+        combine: Combine,
         label: str = "",
     ) -> tuple[Any, list[Any]]:
-        """Like `reduce` over the second of two results; the first stays where it is."""
-        return self._run(function, parts, combine, label, True)
+        """Apply a function that returns a value to keep and a summary.
+
+        Returns the combined summaries, and a kept value for each input. On a cluster
+        that is a future: the value stays on its worker, and Dask computes it again if
+        the worker is lost.
+        """
+        workers = (
+            self.cluster.spread(inputs) if self.cluster else [None for _ in inputs]
+        )
+        groups = [(worker, [at]) for at, worker in enumerate(workers)]
+        return self._run(function, inputs, groups, combine, label, keeping=True)
 
     def _run(
         self,
         function: Callable[[Any], Any],
-        parts: Sequence[Part],
-        combine: Callable[[list[Any]], Any],
+        inputs: Sequence[TaskInput],
+        groups: Sequence[tuple[str | None, list[int]]],
+        combine: Combine,
         label: str,
-        holding: bool,
+        keeping: bool,
     ) -> tuple[Any, list[Any]]:
+        """Run a task for each group: its worker, if any, and the indices of its inputs."""
         call = partial(_call, function, fastglm.__version__)
-        if len(parts) == 1 and not self.cluster and parts[0].needs is None:
-            value = call(parts[0].value)
-            return (value[1], [value[0]]) if holding else (value, [])
-        graph = _Graph()
-        shared = graph.add("function", lambda key: DataNode(key, call))
-        leaves = [graph.task("pass", _apply, shared, *graph.inputs(p)) for p in parts]
-        held = [graph.task("keep", itemgetter(0), x) for x in leaves if holding]
-        sums = [graph.task("sums", itemgetter(1), x) if holding else x for x in leaves]
-        level = sums
-        while len(level) > 1:
-            runs = [level[at : at + FAN_IN] for at in range(0, len(level), FAN_IN)]
-            level = [graph.task("combine", combine, List(*run)) for run in runs]
+        if len(inputs) == 1 and not self.cluster and inputs[0].needs is None:
+            result = call(_plain(inputs[0].value))
+            return (result[1], [result[0]]) if keeping else (result, [])
+        # Inside a task, a data frame's partitions may be on other workers.
+        graph = Graph(merges_needs=not self._worker)
+        if self.cluster:
+            shared = self.cluster.share(graph, call, len(groups))
+        else:
+            shared = graph.constant("function", call)
+        results = [
+            graph.apply(shared, [inputs[at] for at in indices], combine, worker)
+            for worker, indices in groups
+        ]
+        kept, results = graph.unzip(results) if keeping else ([], results)
+        # The driver combines a cluster's last results, which saves a round of messages.
+        roots = graph.tree(results, combine, FAN_IN if self.cluster else 1)
         with ExitStack() as stack:
-            watched: dict[Any, Callable[[], object]] = {}
+            on_done: dict[Any, Callable[[], object]] = {}
             shown = progress.interactive() if self._progress is None else self._progress
             if label and shown:
-                done = stack.enter_context(progress.bar(label, [p.rows for p in parts]))
-                watched = {ref.key: partial(done, at) for at, ref in enumerate(sums)}
-            if self.cluster and holding:
-                fresh = (
-                    not isinstance(p.value, TaskRef) and p.needs is None for p in parts
-                )
-                stack.enter_context(
-                    self.cluster.dealt([x.key for x in compress(leaves, fresh)])
-                )
+                rows = [each.rows for each in inputs]
+                advance = stack.enter_context(progress.bar(label, rows))
+                for result, (_, indices) in zip(results, groups):
+                    on_done[result.key] = partial(advance, indices)
             run = self.cluster.run if self.cluster else self._run_locally
-            return run(graph.tasks, level[0].key, [ref.key for ref in held], watched)
+            last, values = run(
+                graph, [r.key for r in roots], [k.key for k in kept], on_done
+            )
+        return last[0] if len(last) == 1 else combine(last), values
 
     def _run_locally(
         self,
-        graph: dict[Any, Any],
-        result: Any,
-        hold: list[Any],
-        watched: dict[Any, Callable[[], object]],
-    ) -> tuple[Any, list[Any]]:
+        graph: Graph,
+        wanted: list[Any],
+        kept: list[Any],
+        on_done: dict[Any, Callable[[], object]],
+    ) -> tuple[list[Any], list[Any]]:
+        import dask.local
         import dask.threaded
 
         def after(key: Any, *details: Any) -> None:
-            if key in watched:
-                watched[key]()
+            if key in on_done:
+                on_done[key]()
 
-        value, *held = dask.threaded.get(
-            graph,
-            [result, *hold],
-            num_workers=self.threads,
-            callbacks=[(None, None, None, after, None)],
+        get = dask.local.get_sync
+        if self.threads > 1:
+            get = partial(dask.threaded.get, pool=_pool(self.threads))
+        results, values = get(
+            graph.tasks, [wanted, kept], callbacks=[(None, None, None, after, None)]
         )
-        return value, held
+        return list(results), list(values)
 
 
-def _apply(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+def _call(
+    function: Callable[[Any], Any], version: str, value: Any, *needed: Any
+) -> Any:
+    check_version(version, fastglm.__version__)  # a worker may have joined since
+    # NaN and infinity are checked where they matter.
+    with np.errstate(all="ignore"), reused_memory():
+        return function(value.given(*needed) if needed else value)
 
 
-class _Graph:
-    """A task graph whose keys are unique, so that no fit ever sees another's values."""
+def _plain(value: Any) -> Any:
+    """A local input's value as its function receives it."""
+    return tuple(map(_plain, value.values)) if isinstance(value, Together) else value
 
-    def __init__(self) -> None:
-        self.tasks: dict[Any, Any] = {}
-        self._token = uuid.uuid4().hex
-        self._merged: set[int] = set()
 
-    def add(self, name: str, node: Callable[[Any], Any]) -> TaskRef:
-        key = (f"fastglm-{name}-{self._token}", len(self.tasks))
-        self.tasks[key] = node(key)
-        return TaskRef(key)
-
-    def task(self, name: str, function: Callable[..., Any], *arguments: Any) -> TaskRef:
-        return self.add(name, lambda key: Task(key, function, *arguments))
-
-    def inputs(self, part: Part) -> list[Any]:
-        """The arguments that stand for a part."""
-        value = part.value
-        if isinstance(value, _Picks):
-            pick = methodcaller("pick", value.choice)
-            return [List(*(self.task("pick", pick, held) for held in value.held))]
-        if not isinstance(value, TaskRef):
-            value = DataNode(None, value)
-        if part.needs is None:
-            return [value]
-        if id(graph := part.needs.__dask_graph__()) not in self._merged:
-            self._merged.add(id(graph))
-            self.tasks.update(graph)
-        return [value, TaskRef(part.needs.key)]
+def _pool(threads: int) -> ThreadPoolExecutor:
+    pools, key = vars(_pools), f"{os.getpid()} {threads}"
+    if key not in pools:
+        pools[key] = ThreadPoolExecutor(threads, "fastglm")
+    return pools[key]

@@ -15,8 +15,8 @@ def interactive() -> bool:
 
 
 @contextmanager
-def bar(label: str, rows: list[int | None]) -> Iterator[Callable[[int], object]]:
-    """Yield a function to call with each part's index once that part is done."""
+def bar(label: str, rows: list[int | None]) -> Iterator[Callable[[list[int]], object]]:
+    """Yield a function to call with the indices of inputs that are done."""
     from tqdm.auto import tqdm
 
     known = None not in rows
@@ -30,4 +30,4 @@ def bar(label: str, rows: list[int | None]) -> Iterator[Callable[[int], object]]
         leave=False,
         delay=DELAY,
     ) as shown:
-        yield lambda part: shown.update(sizes[part])
+        yield lambda indices: shown.update(sum(sizes[at] for at in indices))

@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import fastglm
 from fastglm.engine import Engine, connect, spill
-from fastglm.engine.executor import Part
+from fastglm.engine.executor import TaskInput
 from fastglm.passes.sweep import Sweeper
 from fastglm.sources import chunks
 
@@ -192,7 +192,7 @@ def test_the_bar_does_not_disturb_a_cluster(client, lake, frame):
 
 def test_a_task_error_is_not_taken_for_a_cluster_failure(client):
     with Engine() as engine, pytest.raises(ZeroDivisionError):
-        engine.reduce(lambda x: 1 / x, [Part(0), Part(1)], sum)
+        engine.reduce(lambda x: 1 / x, [TaskInput(0), TaskInput(1)], sum)
 
 
 def test_a_killed_worker_changes_nothing_and_leaves_no_file(

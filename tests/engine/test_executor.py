@@ -8,18 +8,18 @@ import pytest
 
 import fastglm
 from fastglm.engine import Engine, parse_memory, progress, spill
-from fastglm.engine.executor import Part
+from fastglm.engine.executor import TaskInput
 from fastglm.engine.spill import SpillFile
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_the_tree_keeps_the_order_of_the_parts(threads):
+def test_the_tree_keeps_the_order_of_the_inputs(threads):
     with dask.config.set(num_workers=threads), Engine() as engine:
-        found = engine.reduce(str, [Part(at) for at in range(100)], ",".join)
+        found = engine.reduce(str, [TaskInput(at) for at in range(100)], ",".join)
     assert found == ",".join(map(str, range(100)))
 
 
-def test_an_error_starts_no_further_parts():
+def test_an_error_starts_no_further_inputs():
     started = []
 
     def fail(value):
@@ -27,14 +27,16 @@ def test_an_error_starts_no_further_parts():
         raise KeyboardInterrupt
 
     with dask.config.set(num_workers=2), pytest.raises(KeyboardInterrupt):
-        Engine().reduce(fail, [Part(at) for at in range(100)], sum)
+        Engine().reduce(fail, [TaskInput(at) for at in range(100)], sum)
     assert len(started) <= 2
 
 
 @pytest.mark.parametrize("shown", [None, True, False])
 def test_the_bar_stays_out_of_pipes_unless_asked_for(capsys, monkeypatch, shown):
     monkeypatch.setattr(progress, "DELAY", 0)
-    Engine(progress=shown).reduce(abs, [Part(1, 500), Part(2, 700)], sum, "Pass 7")
+    Engine(progress=shown).reduce(
+        abs, [TaskInput(1, 500), TaskInput(2, 700)], sum, "Pass 7"
+    )
     out, err = capsys.readouterr()
     assert not out
     assert ("Pass 7" in err and "1.20k" in err) if shown else not err
@@ -46,12 +48,12 @@ def test_a_bad_budget_is_named(memory):
         parse_memory(memory)
 
 
-def test_a_shelf_travels_with_its_items_and_takes_its_file_along(tmp_path):
+def test_a_spill_file_travels_with_its_items_and_takes_its_file_along(tmp_path):
     items = [np.arange(size) for size in (10, 5000, 0, 300)]
     with dask.config.set({"temporary-directory": str(tmp_path)}):
-        shelf = SpillFile(items)
-        copy = pickle.loads(pickle.dumps(shelf))
-    del shelf
+        spilled = SpillFile(items)
+        copy = pickle.loads(pickle.dumps(spilled))
+    del spilled
     assert spill._filling
     assert not list(tmp_path.iterdir())  # a killed process would leave nothing
     assert [x.tolist() for x in copy] == [x.tolist() for x in items]
