@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from fastglm import expfam, families
     from fastglm.fitting.fit import fit
     from fastglm.fitting.path import fit_path
-    from fastglm.model import Model
+    from fastglm.model import Model, load
     from fastglm.model.path import Path
-    from fastglm.model.storage.saving import load
     from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
     from fastglm.sources import Dataset, dataset
 
@@ -51,9 +50,8 @@ __all__ = [
 _HOMES = {
     "fitting": ("fit",),
     "fitting.path": ("fit_path",),
-    "model": ("Model",),
+    "model": ("Model", "load"),
     "model.path": ("Path",),
-    "model.storage.saving": ("load",),
     "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
     "sources": ("Dataset", "dataset"),
 }

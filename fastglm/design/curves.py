@@ -8,6 +8,11 @@ from fastglm.design.formula import Variable
 from fastglm.errors import DataError, FormulaError
 from fastglm.kernels.columns import piecewise
 
+# A polynomial is aliased if lower degrees leave under 1e-7 of it; this is the square.
+DEGENERATE = 1e-14
+# A remainder this small is rounding: the sample has no more distinct values.
+EXHAUSTED = 1e-12
+
 
 @dataclass(frozen=True, eq=False)
 class Curve:
@@ -15,13 +20,15 @@ class Curve:
 
     Interval `i` begins at `starts[i]`; the first and the last go on without end.
     `table[i, j]` holds the coefficients, highest power first, of column `first[i] + j`,
-    and the other columns are zero there.
+    and the other columns are zero there. `fitted_range` has the least and greatest `x`
+    of the fit, for a spline or polynomial; beyond them it is extrapolated.
     """
 
     starts: np.ndarray
     table: np.ndarray
     first: np.ndarray
     unit: float = 1.0
+    fitted_range: tuple[float, float] | None = None
 
     @property
     def size(self) -> int:
@@ -80,7 +87,8 @@ def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
         splines(knots[3:-4], nu) / f for nu, f in ((3, 6), (2, 2), (1, 1), (0, 1))
     ]
     table = np.stack(taylor, axis=-1)[first[:, None], first[:, None] + np.arange(4)]
-    return Curve(edges[:-1], np.ascontiguousarray(table), first, high - low)
+    table = np.ascontiguousarray(table)
+    return Curve(edges[:-1], table, first, high - low, (float(low), float(high)))
 
 
 def natural_spline(quantiles: np.ndarray) -> Curve:
@@ -96,13 +104,20 @@ def natural_spline(quantiles: np.ndarray) -> Curve:
     lines[:, :, 2], lines[:, :, 3] = spline([0, 1], 1), spline([0, 1])
     table = np.concatenate([lines[:1], spline.c.transpose(1, 2, 0), lines[1:]])
     starts = np.r_[edges[0], edges]
-    return Curve(
-        starts, np.ascontiguousarray(table), np.zeros(len(starts), np.intp), unit
-    )
+    first, ends = np.zeros(len(starts), np.intp), (float(edges[0]), float(edges[-1]))
+    return Curve(starts, np.ascontiguousarray(table), first, unit, ends)
 
 
-def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
-    """`poly`, `scale` or `center`, from rough polynomials and their Gram matrix."""
+def polynomials(
+    variable: Variable,
+    rough: Curve,
+    gram: np.ndarray,
+    quantiles: np.ndarray | None = None,
+) -> Curve:
+    """`poly`, `scale` or `center`, from rough polynomials and their Gram matrix.
+
+    `quantiles` run from the least value fitted to the greatest.
+    """
     if variable.transform == "center":
         slope, constant = rough.table[0, 1]
         table = (
@@ -113,13 +128,17 @@ def polynomials(variable: Variable, rough: Curve, gram: np.ndarray) -> Curve:
         lower = np.linalg.cholesky(gram)
     except np.linalg.LinAlgError:
         lower = 0 * gram
-    if (lower.diagonal() ** 2 <= 1e-14 * np.maximum(gram.diagonal(), gram[0, 0])).any():
+    if (
+        lower.diagonal() ** 2 <= DEGENERATE * np.maximum(gram.diagonal(), gram[0, 0])
+    ).any():
         raise DataError(
             f"{variable.name} needs more distinct values than its degree. Lower it."
         )
     table = np.linalg.solve(lower, rough.table[0])  # orthonormal, as in R
     if variable.transform == "scale":
         table = table[1:] * np.sqrt(gram[0, 0] - 1)
+    elif quantiles is not None:
+        rough = replace(rough, fitted_range=(float(quantiles[0]), float(quantiles[-1])))
     return replace(rough, table=np.ascontiguousarray(table[None]))
 
 
@@ -135,7 +154,7 @@ def rough_polynomials(x: np.ndarray, weight: np.ndarray, degree: int) -> Curve:
         after = (t - shift) * now - norm * before
         table[n + 1] = np.roll(table[n], -1) - shift * table[n] - norm * table[n - 1]
         norm = float(np.sqrt(weight @ (after * after)))
-        norm = norm if norm > 1e-12 else 1.0  # the sample has no more distinct values
+        norm = norm if norm > EXHAUSTED else 1.0
         table[n + 1] /= norm
         now, before = after / norm, now
     return Curve(

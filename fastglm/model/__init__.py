@@ -1,5 +1,5 @@
 """The result of a fit: its tables, its predictions, and the ways to take it elsewhere."""
 
-from fastglm.model.model import Model
+from fastglm.model.model import Model, load
 
-__all__ = ["Model"]
+__all__ = ["Model", "load"]

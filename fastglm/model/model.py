@@ -1,6 +1,5 @@
 """`Model`: what a fit returns."""
 
-import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastglm.families import Family
+from fastglm.files import check_output
 from fastglm.model import scoring
 from fastglm.model.state import State
 
@@ -81,7 +81,7 @@ class Model:
     @property
     def family(self) -> Family:
         """The family, with its `link` and any estimated `theta` or `precision`."""
-        return self.state.predictor.family.fitted(self.state.predictor.auxiliary)
+        return self.state.family
 
     @property
     def classes(self) -> list[Any]:
@@ -148,12 +148,12 @@ class Model:
     @property
     def aic(self) -> float:
         """Akaike's information criterion."""
-        return 2 * self.state.statistics.parameters - 2 * self.loglik
+        return self.state.statistics.aic
 
     @property
     def bic(self) -> float:
         """The Bayesian information criterion."""
-        return math.log(self.nobs) * self.state.statistics.parameters - 2 * self.loglik
+        return self.state.statistics.bic
 
     @property
     def dispersion(self) -> float:
@@ -180,11 +180,7 @@ class Model:
     @property
     def warnings(self) -> list[str]:
         """The fit's warnings."""
-        covariance = self.state.covariance
-        return [
-            *self.state.history.warnings,
-            *(covariance.warnings if covariance else ()),
-        ]
+        return self.state.warnings
 
     @property
     def passes(self) -> int:
@@ -207,7 +203,7 @@ class Model:
         """The fit at a glance, to print or to show in a notebook."""
         from fastglm.model.summary import Summary
 
-        return Summary(self)
+        return Summary(self.state)
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """Each estimate with its standard error, test and confidence interval."""
@@ -222,7 +218,11 @@ class Model:
         return tables.relativities(self.state, level)
 
     def term_tests(self) -> "pd.DataFrame":
-        """The Wald chi-square test that all of a term's coefficients are zero."""
+        """The Wald test that all of a term's coefficients are zero.
+
+        `statistic` is referred to chi-square or, where `table()` uses Student's t,
+        `statistic / df` to F with the same denominator.
+        """
         from fastglm.model.inference import hypotheses
 
         return hypotheses.term_tests(self.state)
@@ -265,6 +265,8 @@ class Model:
         kind: str = "response",
         unseen: str = "error",
         offset: bool = True,
+        *,
+        memory: int | str | None = None,
     ) -> np.ndarray:
         """A prediction for each row of `data`, in order; NaN where an input is missing.
 
@@ -273,11 +275,14 @@ class Model:
         kind
             `"response"` for the mean, `"link"` for the linear predictor, or `"class"`.
         unseen
-            For a level that the fit did not see: `"error"`, `"nan"` or `"reference"`.
+            For a level that the fit did not see, or a row whose prediction it does not
+            determine: `"error"`, `"nan"` or `"reference"`.
         offset
             Whether to add the offset. Without it, a rate is per unit of exposure.
+        memory
+            The budget for reading, as in `fit`. The result is held in memory besides.
         """
-        return scoring.predict(self.state, data, kind, unseen, offset)
+        return scoring.predict(self.state, data, kind, unseen, offset, memory)
 
     def predict_interval(
         self, data: Any, level: float = 0.95, unseen: str = "error", offset: bool = True
@@ -304,7 +309,8 @@ class Model:
     ) -> dict[str, int]:
         """Stream the predictions, and the columns in `keep`, to a Parquet folder or URL.
 
-        `_SUCCESS` is written last. Returns the counts of `rows`, `missing` and `unseen`.
+        `_SUCCESS` is written last. Returns the counts of `rows`, `missing` and `unseen`,
+        and of any that lie `outside` the fitted range of a spline or polynomial.
         """
         from fastglm.model.output import writing
 
@@ -350,13 +356,18 @@ class Model:
         """Write one self-contained HTML file: the summary, effects, lift and calibration."""
         from fastglm.model.checking import evaluation, report
 
+        check_output(path, "report", data)
         results = evaluation.evaluate(
             self.state, data, by, unseen, memory, progress, True
         )
-        report.write(self, results, path)
+        report.write(self.state, results, path)
 
     def plot_effects(
-        self, data: Any = None, *, unseen: str = "error"
+        self,
+        data: Any = None,
+        *,
+        unseen: str = "error",
+        memory: int | str | None = None,
     ) -> "dict[str, Figure]":
         """A matplotlib figure of each variable's main effect, by the variable's name.
 
@@ -367,7 +378,9 @@ class Model:
 
         if data is None:
             return plots.effects(self.state, {})
-        results = evaluation.evaluate(self.state, data, (), unseen, profiles=True)
+        results = evaluation.evaluate(
+            self.state, data, (), unseen, memory, profiles=True
+        )
         return plots.effects(self.state, results.profiles)
 
     def to_sql(
@@ -383,3 +396,22 @@ class Model:
         from fastglm.model.storage import saving
 
         saving.save(self.state, path)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Read a model that `Model.save` wrote. Nothing in the file is executed.
+
+    A damaged file, or one in a later format, is a `DataError`.
+
+    Examples
+    --------
+    >>> import fastglm, pandas as pd, tempfile
+    >>> data = pd.DataFrame({"y": [1.0, 3.0, 2.0, 6.0], "x": [0, 1, 2, 3]})
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     fastglm.fit("y ~ x", data).save(f"{folder}/model.json")
+    ...     load(f"{folder}/model.json").predict(data).round(1)
+    array([0.9, 2.3, 3.7, 5.1])
+    """
+    from fastglm.model.storage import saving
+
+    return Model(saving.load(path))

@@ -1,6 +1,5 @@
 """From new rows to predictions."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,27 +9,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastglm.design.layout import ABSORBED, Inputs, VariableLayout
+from fastglm.design.layout import Inputs, VariableLayout
 from fastglm.design.matrix import Design
 from fastglm.design.reading import Reading, read
 from fastglm.design.rows import Rows
 from fastglm.engine import Engine, Scan
-from fastglm.errors import ArgumentError, DataError, FitWarning, choose
-from fastglm.expressions import columns, kind_of
-from fastglm.kernels.block import Block
+from fastglm.errors import ArgumentError, DataError, choose
+from fastglm.expressions import columns, kind_of, unparse
+from fastglm.kernels.block import Block, product
+from fastglm.model.caveats import count_rows, warn_about_rows
 from fastglm.model.state import State
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import view_rows
 from fastglm.sources import Batch, Source, open_source
 
 UNSEEN = ("error", "nan", "reference")
+_ADVICE = "Use unseen='nan' or unseen='reference'."
+# A value this near the end of a fitted range, as a share of it, is off by rounding.
+RANGE_SLACK = 1e-9
 
 
 class Matched(NamedTuple):
     """The rows of a batch that can be scored, with the design's levels as their codes.
 
-    `positions` are their places in the batch. `unknown` marks, by factor, the rows on
-    which it has no effect. `counts` has the batch's rows, missing and unseen.
+    `positions` are their indices in the batch. `unknown` marks, by factor, the rows on
+    which it has no effect. `counts` is as `caveats` describes.
     """
 
     rows: Rows
@@ -38,42 +41,43 @@ class Matched(NamedTuple):
     unknown: dict[int, np.ndarray]
     counts: Counter[str]
 
+    def without(self, refused: np.ndarray) -> "Matched":
+        """The rows that are not marked."""
+        kept = np.flatnonzero(~refused)
+        unknown = {at: marks[kept] for at, marks in self.unknown.items()}
+        return Matched(self.rows.take(kept), self.positions[kept], unknown, self.counts)
+
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """Scores batches, in any process. `layout` says what is read from them."""
+    """Scores batches, in any process. `layout` says what is read from them.
+
+    `null_space` and `null_space_terms` are those of `State`.
+    """
 
     design: Design
     predictor: Predictor
     layout: VariableLayout
     unseen: str
+    null_space: np.ndarray
+    null_space_terms: tuple[str, ...]
 
     def match(self, batch: Batch) -> Matched:
-        """Read a batch, and deal with the levels that the fit did not see."""
+        """Read a batch, and apply `unseen` to the rows that the fit says nothing about."""
         reading = read(batch, self.layout)
         rows, count = self.design.settle(reading.rows), batch.table.num_rows
         positions = np.arange(count) if reading.kept is None else reading.kept
         counts = Counter(rows=count, missing=reading.dropped["missing"], unseen=0)
-        unknown = self._unknown(reading)
-        if not unknown:
-            return Matched(rows, positions, {}, counts)
-        odd = np.any(list(unknown.values()), axis=0)
-        counts["unseen"] = int(np.count_nonzero(odd))
-        if self.unseen == "nan":
-            kept = np.flatnonzero(~odd)
-            return Matched(rows.take(kept), positions[kept], {}, counts)
-        for at in list(unknown):
-            factor = self.design.factors[at]
-            referenced = factor.variable.transform not in (ABSORBED, "i")
-            if referenced and not self.design.every_level:
-                rows.codes[at, unknown.pop(at)] = factor.reference
-        for effect in self.design.absorbed:  # any level will do that has an estimate
-            if (at := effect.factors[0]) in unknown:
-                finite = np.isfinite(self.predictor.coefficients[0, effect.span])
-                rows.codes[at, unknown[at]] = np.argmax(finite)
-        return Matched(rows, positions, unknown, counts)
+        matched = Matched(rows, positions, {}, counts)
+        if new_levels := self._new_levels(reading):
+            matched = self._with_new_levels(matched, new_levels)
+        if len(self.null_space) and len(matched.rows):
+            matched = self._with_undetermined(matched, batch, new_levels)
+        count_rows(counts, "outside", self._outside(matched.rows))
+        return matched
 
-    def _unknown(self, reading: Reading) -> dict[int, np.ndarray]:
+    def _new_levels(self, reading: Reading) -> dict[int, np.ndarray]:
+        """By factor, the rows with a level that the fit did not see."""
         rows, found = reading.rows, {}
         for at, (factor, labels) in enumerate(zip(self.design.factors, rows.labels)):
             new = factor.codes(labels) < 0
@@ -82,17 +86,78 @@ class Scorer:
                 if self.unseen == "error" or response:
                     row = int(np.argmax(mask))
                     level = factor.spell(labels[int(rows.codes[at, row])].as_py())
+                    advice = "Filter out such rows." if response else _ADVICE
                     raise DataError(
                         f"{factor.variable.name} is {level!r} in "
                         f"{reading.batch.locate(reading.position(row))}, a level that the "
-                        "fit did not see. "
-                        + (
-                            "Filter out such rows."
-                            if response
-                            else "Use unseen='nan' or unseen='reference'."
-                        )
+                        f"fit did not see. {advice}"
                     )
                 found[at] = mask
+        return found
+
+    def _with_new_levels(
+        self, matched: Matched, new_levels: dict[int, np.ndarray]
+    ) -> Matched:
+        """Leave out the rows with a new level, or give them a level to stand in."""
+        design, codes = self.design, matched.rows.codes
+        by_name = {design.factors[at].variable.name: m for at, m in new_levels.items()}
+        count_rows(matched.counts, "unseen", by_name)
+        if self.unseen == "nan":
+            return matched.without(np.any(list(new_levels.values()), axis=0))
+        unknown = {}
+        for at, marks in new_levels.items():
+            if design.has_reference(at):
+                codes[at, marks] = design.factors[at].reference
+            else:
+                unknown[at] = marks
+        for effect in design.absorbed:  # any level will do that has an estimate
+            if (at := effect.factors[0]) in unknown:
+                finite = np.isfinite(self.predictor.coefficients[0, effect.span])
+                codes[at, unknown[at]] = np.argmax(finite)
+        return matched._replace(unknown=unknown)
+
+    def _with_undetermined(
+        self, matched: Matched, batch: Batch, new_levels: dict[int, np.ndarray]
+    ) -> Matched:
+        """Refuse, leave out or only count the rows that move along the null space."""
+        moved = np.empty((len(self.null_space), len(matched.rows)), bool)
+        directions = np.vstack([self.predictor.coefficients[:1], self.null_space])
+        for rows, block in self.blocks(matched):
+            eta, *moves = product(block, directions)
+            # An absorbed level whose rows were all dropped gives NaN in any case.
+            moved[:, rows.window] = (np.abs(moves) > 1) & ~np.isnan(eta)
+        if self.unseen == "reference":
+            for marks in new_levels.values():  # these rows are counted already
+                moved &= ~marks
+        if not (undetermined := moved.any(axis=0)).any():
+            return matched
+        if self.unseen == "error":
+            row = int(np.argmax(undetermined))
+            raise DataError(
+                "The fit does not determine a prediction for "
+                f"{batch.locate(int(matched.positions[row]))}: no rows fitted tell what its "
+                f"combination of {self.null_space_terms[np.argmax(moved[:, row])]} does, as "
+                f"with an empty cell, an aliased column or unconnected groups. {_ADVICE}"
+            )
+        by_terms: dict[str, np.ndarray] = {}
+        for terms, marks in zip(self.null_space_terms, moved):
+            by_terms[terms] = marks | by_terms.get(terms, False)
+        count_rows(matched.counts, "undetermined", by_terms)
+        matched.counts["unseen"] += matched.counts["undetermined"]
+        return matched.without(undetermined) if self.unseen == "nan" else matched
+
+    def _outside(self, rows: Rows) -> dict[str, np.ndarray]:
+        """By column or expression, the rows beyond the fitted range of a curve."""
+        found = {}
+        for name, curve in self.design.curves.items():
+            if curve.fitted_range and len(rows):
+                low, high = curve.fitted_range
+                slack = RANGE_SLACK * (high - low)
+                low, high = low - slack, high + slack
+                x = rows.numbers[self.layout.number_rows[name], rows.window]
+                if x.min() < low or x.max() > high:
+                    column = unparse(self.layout.measures[name].expr)
+                    found[column] = (x < low) | (x > high)
         return found
 
     def blocks(self, matched: Matched) -> Iterator[tuple[Rows, Block]]:
@@ -157,9 +222,11 @@ def open_scorer(
                 "Convert it, so that values match."
             )
     layout = VariableLayout(inputs, {**source.kinds, **fitted.kinds}, fitted.breaks)
-    return Scorer(
-        design, state.predictor, layout, choose("unseen", unseen, UNSEEN)
-    ), source
+    unseen, null_space = choose("unseen", unseen, UNSEEN), state.null_space
+    scorer = Scorer(
+        design, state.predictor, layout, unseen, null_space, state.null_space_terms
+    )
+    return scorer, source
 
 
 def _broad(kind: str) -> str:
@@ -174,20 +241,7 @@ def _same_labels(design: Design, name: str, inputs: Inputs) -> bool:
     return bool(factors) and numeric and (coded or name in inputs.label_columns)
 
 
-def warn_unseen(counts: Counter[str], unseen: str) -> None:
-    """One warning for all the rows with a new level."""
-    if counts["unseen"]:
-        outcome = (
-            "no prediction"
-            if unseen == "nan"
-            else "no effect from it beyond the reference's"
-        )
-        warnings.warn(
-            f"{counts['unseen']:,} of {counts['rows']:,} rows have a level that the fit did "
-            f"not see, and get {outcome}.",
-            FitWarning,
-            stacklevel=4,
-        )
+warn_unseen = warn_about_rows
 
 
 def _scores(
@@ -210,14 +264,15 @@ def gather_scores(
     size: int,
     unseen: str,
     offset: bool,
+    memory: int | str | None = None,
 ) -> np.ndarray:
     """The `size` rows of `function`, with a column for each row of the data, in order."""
     inputs = Inputs(state.design.formula, with_offset=offset)
-    with Engine() as engine:
+    with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs)
         job = partial(_scores, scorer, function, size)
         parts = Scan(engine, source).stream(job, _joined, "Predicting")
-    warn_unseen(sum((counts for _, counts in parts), Counter[str]()), unseen)
+    warn_about_rows(sum((counts for _, counts in parts), Counter[str]()), unseen)
     return np.concatenate(
         [np.zeros((size, 0)), *(scores for scores, _ in parts)], axis=1
     )
@@ -231,7 +286,12 @@ def likeliest(scorer: Scorer, rows: Rows, block: Block) -> np.ndarray:
 
 
 def predict(
-    state: State, data: Any, kind: str, unseen: str, offset: bool
+    state: State,
+    data: Any,
+    kind: str,
+    unseen: str,
+    offset: bool,
+    memory: int | str | None,
 ) -> np.ndarray:
     """See `Model.predict`."""
     family = state.predictor.family
@@ -242,13 +302,14 @@ def predict(
             else family.predictors
         )
         function = Scorer.mean if kind == "response" else Scorer.eta
-        scores = gather_scores(state, data, function, size, unseen, offset)
-        return scores.T if state.several else scores[0]
+        scores = gather_scores(state, data, function, size, unseen, offset, memory)
+        columns = state.several if kind == "response" else state.by_class
+        return scores.T if columns else scores[0]
     if not state.classes:
         raise ArgumentError(
             f"A {family.name} model has no classes. Use kind='response'."
         )
-    (best,) = gather_scores(state, data, likeliest, 1, unseen, offset)
+    (best,) = gather_scores(state, data, likeliest, 1, unseen, offset, memory)
     lacking = np.isnan(best)
     plain = not lacking.any() and not isinstance(state.classes[0], str)
     labels = (

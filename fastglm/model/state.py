@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastglm.design.matrix import Design
+from fastglm.families import Family
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.penalties import Penalty
@@ -25,6 +26,16 @@ class Statistics:
     loglik: float = math.nan
     dispersion: float = 1.0
     pearson: float = math.nan
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return 2 * self.parameters - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return math.log(self.nobs) * self.parameters - 2 * self.loglik
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,44 @@ class State:
     null_space: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     input_places: tuple[Any, ...] = ()
 
+    @property
+    def family(self) -> Family:
+        """The family, with its auxiliary parameters held at their estimates."""
+        return self.predictor.family.fitted(self.predictor.auxiliary)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The warnings of the fit, and then of its covariance."""
+        later = self.covariance.warnings if self.covariance else ()
+        return [*self.history.warnings, *later]
+
+    @property
+    def reference_df(self) -> float:
+        """The degrees of freedom of Student's t in tests; infinite for the normal."""
+        return self.covariance.df if self.covariance else math.inf
+
+    @cached_property
+    def null_space_terms(self) -> tuple[str, ...]:
+        """For each direction of `null_space`, the terms that it involves, as a phrase.
+
+        A term is involved if a unit step in one of its columns crosses the bound of 1.
+        That misses a column in huge units, so an aliased one that moves at all counts.
+        """
+        design, phrases = self.design, []
+        aliased = np.isin(np.arange(design.width), self.aliased)
+        for direction in self.null_space:
+            size = np.abs(self.predictor.basis.to_plain(direction))
+            moves = (size > 1) | (aliased & (size > 0))
+            names = (
+                design.formula.terms[product.term].name
+                if product.piece
+                else design.factors[product.factors[0]].variable.name
+                for product in design.products
+                if moves[product.span].any()
+            )
+            phrases.append(", ".join(dict.fromkeys(names)) or "the numbers")
+        return tuple(phrases)
+
     @cached_property
     def classes(self) -> list[Any]:
         """The classes as the response spells them; none unless the response has any."""
@@ -83,8 +132,26 @@ class State:
 
     @property
     def several(self) -> bool:
-        """Whether coefficients and predictions have a column for each class."""
+        """Whether predictions have a column for each class."""
         return self.predictor.family.columns[1] > 2
+
+    @property
+    def predictor_names(self) -> list[Any]:
+        """The class of each linear predictor, or `[None]` if there is just one in all.
+
+        An ordinal family has several classes and one predictor, which belongs to none.
+        """
+        return (
+            self.classes[-self.predictor.family.predictors :]
+            if self.by_class
+            else [None]
+        )
+
+    @property
+    def by_class(self) -> bool:
+        """Whether classes have linear predictors, and so coefficients, of their own."""
+        one_each = self.predictor.family.predictors >= len(self.classes) - 1
+        return self.several and one_each
 
     @cached_property
     def indices(self) -> np.ndarray:

@@ -2,12 +2,11 @@
 
 import html
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from fastglm.model.model import Model
+from fastglm.model import tables
+from fastglm.model.state import State
 
 # Coefficients past this many are left to `table()`.
 MOST_ROWS = 500
@@ -42,8 +41,8 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 class Summary:
     """A model's summary, as text and as HTML."""
 
-    def __init__(self, model: "Model") -> None:
-        self._model, self._state = model, model.state
+    def __init__(self, state: State) -> None:
+        self._state = state
 
     def __repr__(self) -> str:
         sections = (
@@ -67,26 +66,29 @@ class Summary:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def heading(self) -> list[str]:
-        model, state = self._model, self._state
+        """What was fitted, a line for each fact."""
+        state = self._state
         inputs, covariance = state.design.layout.inputs, state.covariance
-        formula = " ".join(model.formula.split())
-        rows = _count(model.nobs) + "".join(
-            f"; {n:,} dropped ({why})" for why, n in model.dropped.items()
+        formula = " ".join(state.design.formula.text.split())
+        rows = _count(state.statistics.nobs) + "".join(
+            f"; {n:,} dropped ({why})" for why, n in state.history.dropped.items()
         )
         facts = {
             "Formula": formula if len(formula) < 1000 else f"{formula[:1000]} ...",
-            "Family": f"{model.family}, {model.family.link} link",
+            "Family": f"{state.family}, {state.family.link} link",
             "Observations": rows,
             "Weights": inputs.weights and inputs.weights.name,
             "Frequencies": inputs.frequencies and inputs.frequencies.name,
             "Penalty": state.penalty,
             "Absorbed": ", ".join(
-                f"{n} ({len(e):,} levels)" for n, e in model.fixed_effects.items()
+                f"{n} ({len(e):,} levels)"
+                for n, e in tables.fixed_effects(state).items()
             ),
             "Covariance": covariance and covariance.kind,
         }
         if state.design.layout.labelled and not state.several:
-            facts["Family"] = f"{facts['Family']}; success is {state.classes[1]!r}"
+            failure, success = state.classes
+            facts["Modelled"] = f"the probability of {success!r}, against {failure!r}"
         if covariance and covariance.clusters:
             keys = (
                 f"{name} ({count:,} clusters)"
@@ -96,7 +98,7 @@ class Summary:
         return [f"{name + ':':<14}{value}" for name, value in facts.items() if value]
 
     def _coefficients(self) -> list[str]:
-        state, table = self._state, self._model.table()
+        state, table = self._state, tables.coefficients(self._state, 0.95)
         hidden = []
         if (
             state.penalty
@@ -106,13 +108,13 @@ class Summary:
             table, hidden = table[table.estimate != 0], [f"({zeros:,} more are zero)"]
         if len(table) > MOST_ROWS:
             hidden.append(f"({len(table) - MOST_ROWS:,} more are in table())")
-        letter = "t" if state.covariance and state.covariance.df < math.inf else "z"
+        letter = "t" if state.reference_df < math.inf else "z"
         rows = [
             ["", "Estimate", "Std. Error", f"{letter} value", f"Pr(>|{letter}|)", ""]
         ]
         for name, estimate, error, statistic, p, *_ in table[:MOST_ROWS].itertuples():
             stars = next((mark for bound, mark in _STARS if p < bound), "")
-            label = f"{name[0]}: {name[1]}" if state.several else name
+            label = f"{name[0]}: {name[1]}" if state.by_class else name
             cells = (
                 _number(estimate),
                 _number(error, 4),
@@ -125,26 +127,29 @@ class Summary:
         return [*_aligned(rows), *hidden, "---", legend]
 
     def measures(self) -> list[str]:
-        model = self._model
-        if math.isnan(model.deviance):
+        """The deviances and the likelihood, if the model has them."""
+        measures, history = self._state.statistics, self._state.history
+        if math.isnan(measures.deviance):
             return []
-        df = _count(model.df_resid)
-        how = "estimated" if model.family.estimates_dispersion else "fixed"
+        df = _count(round(measures.df_resid, 2))
+        how = "estimated" if self._state.family.estimates_dispersion else "fixed"
         lines = [
-            f"Dispersion:        {_number(model.dispersion)} ({how})",
-            f"Null deviance:     {_number(model.null_deviance)}",
-            f"Residual deviance: {_number(model.deviance)} on {df} degrees of freedom",
+            f"Dispersion:        {_number(measures.dispersion)} ({how})",
+            f"Null deviance:     {_number(measures.null_deviance)}",
+            f"Residual deviance: {_number(measures.deviance)} on {df} degrees of freedom",
         ]
-        if not math.isnan(model.loglik):
-            values = (_number(value) for value in (model.loglik, model.aic, model.bic))
+        if not math.isnan(measures.loglik):
+            values = (
+                _number(value)
+                for value in (measures.loglik, measures.aic, measures.bic)
+            )
             lines.append("Log-likelihood:    {}   AIC: {}   BIC: {}".format(*values))
-        return [*lines, f"Passes: {model.passes}   Reads: {model.reads}"]
+        return [*lines, f"Passes: {history.passes}   Reads: {history.reads}"]
 
     def notes(self) -> list[str]:
-        state, notes = (
-            self._state,
-            [f"Warning: {text}" for text in self._model.warnings],
-        )
+        """The fit's warnings, and a note if the errors ignore overdispersion."""
+        state = self._state
+        notes = [f"Warning: {text}" for text in state.warnings]
         pearson, covariance = state.statistics.pearson, state.covariance
         ignored = (
             covariance

@@ -27,8 +27,7 @@ def critical_value(state: State, level: float) -> float:
         raise ArgumentError(
             f"level lies between 0 and 1, such as 0.95, and not {level!r}."
         )
-    df = state.covariance.df if state.covariance else np.inf
-    return float(special.stdtrit(df, (1 + level) / 2))
+    return float(special.stdtrit(state.reference_df, (1 + level) / 2))
 
 
 def wald_table(
@@ -42,37 +41,31 @@ def wald_table(
     reach = critical_value(state, level) * errors
     with np.errstate(all="ignore"):
         statistic = estimates / errors
-    df = state.covariance.df if state.covariance else np.inf
     columns = {
         "estimate": estimates,
         "std_error": errors,
         "statistic": statistic,
-        "p_value": 2 * special.stdtr(df, -np.abs(statistic)),
+        "p_value": 2 * special.stdtr(state.reference_df, -np.abs(statistic)),
         "lower": estimates - reach,
         "upper": estimates + reach,
     }
     return pd.DataFrame(columns, index)
 
 
-def _modelled(state: State) -> list[object]:
-    """The classes that have coefficients."""
-    return state.classes[-state.predictor.family.predictors :]
-
-
 def _index(state: State) -> pd.Index:
     names = state.design.columns.names
-    if not state.several:
+    if not state.by_class:
         return pd.Index(names)
     return pd.MultiIndex.from_product(
-        [_modelled(state), names], names=["class", "column"]
+        [state.predictor_names, names], names=["class", "column"]
     )
 
 
 def by_column(state: State, values: np.ndarray) -> pd.Series | pd.DataFrame:
     """A value for each named coefficient."""
-    if not state.several:
+    if not state.by_class:
         return pd.Series(values, _index(state), copy=True)
-    classes = _modelled(state)
+    classes = state.predictor_names
     return pd.DataFrame(
         values.reshape(len(classes), -1).T,
         state.design.columns.names,
@@ -111,8 +104,8 @@ def relativities(state: State, level: float) -> pd.DataFrame:
                     errors * reach,
                 )
                 parts.append(
-                    part.assign(**{"class": _modelled(state)[predictor]})
-                    if state.several
+                    part.assign(**{"class": state.predictor_names[predictor]})
+                    if state.by_class
                     else part
                 )
     names = ["term", "level", "relativity", "lower", "upper", "rows", "exposure"]

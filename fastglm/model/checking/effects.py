@@ -70,11 +70,6 @@ def _interacts(design: Design, expr: Expr, own: list[Product]) -> bool:
     )
 
 
-def _classes(state: State) -> list[Any]:
-    count = state.predictor.family.predictors
-    return state.classes[-count:] if state.several else [None]
-
-
 def _factor_effects(state: State) -> Iterator[Effect]:
     design = state.design
     values = np.zeros((2, state.predictor.coefficients.size))
@@ -86,7 +81,7 @@ def _factor_effects(state: State) -> Iterator[Effect]:
         yield Effect(
             factor.variable.name,
             factor.names,
-            _classes(state),
+            state.predictor_names,
             estimates[:, product.span],
             errors[:, product.span] * critical_value(state, 0.95),
             factor.exposure,
@@ -187,7 +182,7 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
         yield Effect(
             axis.name if isinstance(axis, Column) else unparse(axis),
             [f"{value:.15g}" for value in x] if bins and edges is None else x,
-            _classes(state),
+            state.predictor_names,
             *found,
             exposure,
             _interacts(design, axis, products),

@@ -14,6 +14,7 @@ from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, DataError, FitWarning
 from fastglm.expressions import Expr
 from fastglm.families import Family
+from fastglm.model.caveats import warn_about_rows
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.checking.effects import number_axes
@@ -26,7 +27,7 @@ from fastglm.model.checking.measuring import (
     merge_measured,
     ranks_by_odds,
 )
-from fastglm.model.scoring import open_scorer, warn_unseen
+from fastglm.model.scoring import open_scorer
 from fastglm.model.state import State
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def evaluate(
         raise DataError(
             f"{source.name} has no rows to evaluate ({left_out or 'it is empty'})."
         )
-    warn_unseen(found.counts, unseen)
+    warn_about_rows(found.counts, unseen)
     if dropped.keys() - {"zero weight", "unseen"}:
         text = f"The evaluation leaves out some of {found.counts['rows']:,} rows"
         warnings.warn(f"{text}: {left_out}.", FitWarning, stacklevel=3)

@@ -119,9 +119,9 @@ def _scale(state: State) -> tuple[str, bool]:
     """What effects are called, and whether they are ratios."""
     family = state.predictor.family
     if family.link == "log":
-        return "Ratio of alpha" if state.several else "Relativity", True
+        return "Ratio of alpha" if state.by_class else "Relativity", True
     if family.link == "logit":
-        if state.several and family.predictors < len(state.classes):
+        if state.by_class and family.predictors < len(state.classes):
             return f"Odds ratio against {_text(state.classes[0], 20)}", True
         return "Odds ratio", True
     return "Effect" if family.link == "identity" else f"Effect ({family.link})", False

@@ -13,15 +13,17 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.files import write_whole
+from fastglm.model import tables
 from fastglm.model.checking import plots
 from fastglm.model.checking.effects import MOST_EFFECTS
+from fastglm.model.state import State
+from fastglm.model.summary import Summary
 from fastglm.version import VERSION
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fastglm.model.checking.evaluation import Evaluation
-    from fastglm.model.model import Model
 
 MOST_ROWS = 2000
 # Text stays text, for the browser to set, and the same model gives the same file.
@@ -81,10 +83,10 @@ def _picture(title: str, figure: "Figure") -> _Picture:
     return _Picture(title, source, figure.get_figheight() > plots.TALL)
 
 
-def _coefficients(model: "Model") -> tuple[_Table, int]:
+def _coefficients(state: State) -> tuple[_Table, int]:
     """The estimates, and how many zeros were left out to make room for the others."""
-    table = model.table()
-    if model.state.covariance is None:
+    table = tables.coefficients(state, 0.95)
+    if state.covariance is None:
         table = table[["estimate"]]
     kept = table[table["estimate"] != 0] if len(table) > MOST_ROWS else table
     return _table(kept), len(table) - len(kept)
@@ -94,18 +96,18 @@ def _metrics(metrics: pd.Series) -> list[tuple[str, str, str]]:
     """Each metric's label and value, and the bound on its error if it has one."""
     bounds = {name: metrics.get(f"{name}_error", 0) for name in metrics.index}
     return [
-        (_label(name), plots.number(metrics[name]), f"{bound:.1g}" * bool(bound > 0))
+        (_label(name), plots.number(metrics[name]), f"{bound:.1g}" if bound > 0 else "")
         for name, bound in bounds.items()
         if not name.endswith("_error")
     ]
 
 
-def _pictures(model: "Model", results: "Evaluation") -> dict[str, Any]:
+def _pictures(state: State, results: "Evaluation") -> dict[str, Any]:
     style = require("matplotlib.style", "report")
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser has fonts that matplotlib, which only measures the text, lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does")
-        effects = plots.effects(model.state, results.profiles)
+        effects = plots.effects(state, results.profiles)
         return {
             "effects": [_picture(f"Effect of {n}", f) for n, f in effects.items()],
             "lift": _picture("Lift", results.plot_lift()),
@@ -117,7 +119,7 @@ def _pictures(model: "Model", results: "Evaluation") -> dict[str, Any]:
         }
 
 
-def write(model: "Model", results: "Evaluation", path: str | os.PathLike[str]) -> None:
+def write(state: State, results: "Evaluation", path: str | os.PathLike[str]) -> None:
     """See `Model.report`."""
     jinja = require("jinja2", "report")
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -127,9 +129,9 @@ def write(model: "Model", results: "Evaluation", path: str | os.PathLike[str]) -
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    summary, (coefficients, zeros) = model.summary(), _coefficients(model)
+    summary, (coefficients, zeros) = Summary(state), _coefficients(state)
     page = environment.from_string(template).render(
-        model=model,
+        state=state,
         version=VERSION,
         facts=[
             line.split(":", 1) for line in (*summary.heading(), *summary.measures())
@@ -142,7 +144,7 @@ def write(model: "Model", results: "Evaluation", path: str | os.PathLike[str]) -
         lift=_table(results.lift),
         calibration=_table(results.calibration),
         by={name: _table(table) for name, table in results.by.items()},
-        pictures=_pictures(model, results),
+        pictures=_pictures(state, results),
         most_effects=MOST_EFFECTS,
         most_classes=plots.MOST_CLASSES,
     )

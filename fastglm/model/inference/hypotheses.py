@@ -13,6 +13,13 @@ from fastglm.model.tables import require_covariance
 from fastglm.solve.cholesky import factorise
 
 
+def wald_p_value(state: State, statistic: float, df: int) -> float:
+    """By chi-square or, where the model's tests use t, by F for `statistic / df`."""
+    if math.isinf(state.reference_df) or not df:
+        return special.chdtrc(df, statistic)
+    return special.fdtrc(df, state.reference_df, statistic / df)
+
+
 def term_tests(state: State) -> pd.DataFrame:
     """See `Model.term_tests`. Columns without an estimate are left out."""
     require_covariance(state, "term_tests")
@@ -25,7 +32,7 @@ def term_tests(state: State) -> pd.DataFrame:
         b = state.estimates[own]
         # Fewer clusters than columns leave a covariance that cannot test them all.
         statistic = b @ factor.solve(b) if len(own) and factor.kept.all() else math.nan
-        rows[term.name] = statistic, len(own), special.chdtrc(len(own), statistic)
+        rows[term.name] = statistic, len(own), wald_p_value(state, statistic, len(own))
     table = pd.DataFrame.from_dict(
         rows, "index", columns=["statistic", "df", "p_value"]
     )

@@ -14,7 +14,6 @@ from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.errors import ArgumentError, DataError, Error
 from fastglm.files import write_whole
-from fastglm.model.model import Model
 from fastglm.model.state import History, State, Statistics
 from fastglm.model.storage import fields, saved_design
 from fastglm.model.storage.fields import expect, listed, read_array, typed, write_array
@@ -42,20 +41,8 @@ def save(state: State, path: str | os.PathLike[str]) -> None:
     write_whole(name, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Read a model that `Model.save` wrote. Nothing in the file is executed.
-
-    A damaged file, or one in a later format, is a `DataError`.
-
-    Examples
-    --------
-    >>> import fastglm, pandas as pd, tempfile
-    >>> data = pd.DataFrame({"y": [1.0, 3.0, 2.0, 6.0], "x": [0, 1, 2, 3]})
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     fastglm.fit("y ~ x", data).save(f"{folder}/model.json")
-    ...     load(f"{folder}/model.json").predict(data).round(1)
-    array([0.9, 2.3, 3.7, 5.1])
-    """
+def load(path: str | os.PathLike[str]) -> State:
+    """See `fastglm.load`."""
     name = _local(path)
     file = _document(name)
     version = file.get("version")
@@ -67,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> Model:
     try:
         expect(version == FORMAT_VERSION, "its version is unknown")
         expect(file.pop("checksum") == checksum(file), "its checksum does not match")
-        return Model(_read_state(file))
+        return _read_state(file)
     except (*_FAULTS, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise _damaged(name, reason) from error
