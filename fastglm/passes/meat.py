@@ -13,26 +13,33 @@ from fastglm.design.rows import Rows
 from fastglm.engine import Scan
 from fastglm.hashing import mix
 from fastglm.kernels.block import Block, product
-from fastglm.kernels.groups import (
-    Groups,
-    add_by_group,
-    add_outer_products,
-    grouped,
-    packed,
-)
+from fastglm.kernels.cluster_scores import add_by_group, add_outer_products, packed
+from fastglm.kernels.groups import RunningSums, partition, scattered, sort_by_code
 from fastglm.passes.derivatives import add_curvature, pairs, row_terms, weighted
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Sums, Sweeper, View, combine, views
 
-# A part sums its clusters' scores itself while they take no more than this.
+# A task sums its rows' scores by cluster until the sums take this much, and sends them on.
 TABLE_BYTES = 2**25
+# The scores that one task of the second stage gathers.
 BUCKET_BYTES = 2**24
-_DEAL_ROWS = 2**17
+# Past this many buckets, each is made as large as memory allows, to save tasks.
+_MANY_BUCKETS = 256
+# The rows scored at a time, so that each bucket gets a record worth sending.
+_LEAST_ROWS, _MOST_ROWS = 256, 2**17
+# If each of those rows is a new cluster, a table grows by at most this many numbers.
+_MOST_NEW_SUMS = 2**23
+# Where the pilot has fewer rows than this for each cluster, most clusters lie outside it.
+_ROWS_PER_CLUSTER = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Each row's score. With a `projection`, the columns are the block times its rows."""
+    """Each row's score: the gradient of its loss by the coefficients.
+
+    With a `projection`, the design's columns are replaced by their combinations in its
+    rows, which is how absorbed effects are partialled out.
+    """
 
     predictor: Predictor
     projection: np.ndarray | None = None
@@ -47,31 +54,32 @@ class Scores:
         )
 
     def of(self, view: View) -> tuple[Block, np.ndarray]:
-        """The columns, and the weighted slope by each parameter of the family."""
+        """The two factors of the scores: the columns, and the loss's weighted gradient."""
         block, terms = row_terms(self.predictor, view)
-        slopes = weighted(terms.gradient, view.weight)
+        gradient = weighted(terms.gradient, view.weight)
         if self.projection is None:
-            return block, slopes
+            return block, gradient
         size, none = len(self.projection), block.slots[:0]
         columns = product(block, self.projection[:, : block.width])
-        if len(slopes) > 1:  # a global parameter is projected out like an effect
-            columns, slopes = (
-                columns * slopes[0] + self.projection[:, block.width :] @ slopes[1:],
+        if len(gradient) > 1:  # a global parameter is projected out like an effect
+            columns, gradient = (
+                columns * gradient[0]
+                + self.projection[:, block.width :] @ gradient[1:],
                 np.ones((1, block.rows)),
             )
         dense = (columns, np.arange(size), np.zeros(size))
-        return Block(*dense, block.codes, none, 0, block.rows, size + 1), slopes
+        return Block(*dense, block.codes, none, 0, block.rows, size + 1), gradient
 
     def add(self, sums: Sums, view: View) -> None:
         """Add the rows' outer products. A repeated row counts once for each repeat."""
-        block, slopes = self.of(view)
-        once = slopes / view.weights.frequency
-        rows = np.array([slopes[a] * once[b] for a, b in pairs(len(slopes))])
+        block, gradient = self.of(view)
+        once = gradient / view.weights.frequency
+        rows = np.array([gradient[a] * once[b] for a, b in pairs(len(gradient))])
         add_curvature(sums, "meat", block, rows, self.predictor.family.predictors)
 
 
-class Record(NamedTuple):
-    """Keys with their scores: whole vectors, or rows packed with their sparse `columns`."""
+class _Record(NamedTuple):
+    """Clusters' hashes with sums of their scores or, with `columns`, with packed rows."""
 
     way: int
     keys: np.ndarray
@@ -82,39 +90,19 @@ class Record(NamedTuple):
         return sum(array.nbytes for array in self[1:] if isinstance(array, np.ndarray))
 
 
-class _Table:
-    """Running sums of score vectors by key."""
-
-    def __init__(self, size: int) -> None:
-        self.groups, self._sums = Groups(), np.zeros((0, size))
-
-    @property
-    def sums(self) -> np.ndarray:
-        return self._sums[: self.groups.count]
-
-    def number(self, keys: np.ndarray) -> np.ndarray:
-        numbers = self.groups.number(keys)
-        if self.groups.count > len(self._sums):
-            old, size = self._sums, max(self.groups.count, 2 * len(self._sums))
-            self._sums = np.zeros((size, old.shape[1]))
-            self._sums[: len(old)] = old
-        return numbers
-
-    def add(self, keys: np.ndarray, block: Block, slopes: np.ndarray, k: int) -> None:
-        numbers = self.number(keys)
-        constant = block._replace(dense=block.dense[:0], slots=block.slots[:0])
-        for a, slope in enumerate(slopes):
-            at = min(a, k) * block.width + max(a - k, 0)
-            add_by_group(block if a < k else constant, slope, numbers, self._sums, at)
-
-
 def _keys(rows: Rows, way: tuple[int, ...]) -> np.ndarray:
+    """The hash of each row's cluster, in one combination of the cluster keys."""
     return reduce(mix, (rows.keys[at, rows.window] for at in way))
 
 
 @dataclass(frozen=True, eq=False)
-class _Clusters:
-    """Each of the `ways` to cluster has `buckets` buckets, and says if it packs rows."""
+class _ClusterShuffle:
+    """The two stages that bring each cluster's scores together, for each of the `ways`.
+
+    `partition` sends scores to one of a way's `buckets` by their cluster, and `meat` sums
+    the outer products of one bucket. A score has `size` entries. Where a way `packs`,
+    its clusters are small and its scores sparse, so rows travel without being summed.
+    """
 
     design: Design
     scores: Scores
@@ -123,61 +111,63 @@ class _Clusters:
     buckets: int
     size: int
 
-    def _order(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        # The high bits choose the bucket, since the low ones address hash tables.
-        high = (keys >> np.uint64(32)) * np.uint64(self.buckets) >> np.uint64(32)
-        return grouped(high.astype(np.uint32), self.buckets)
+    def partition(self, items: Iterator[Rows]) -> Iterator[tuple[int, _Record]]:
+        family = self.scores.predictor.family
+        summed = [way for way, packs in enumerate(self.packs) if not packs]
+        tables = {way: RunningSums(self.size) for way in summed}
+        rows = max(_MOST_NEW_SUMS // self.size, _LEAST_ROWS) if tables else _MOST_ROWS
+        for view in views(items, self.design, family, min(rows, _MOST_ROWS)):
+            block, gradient = self.scores.of(view)
+            for way, combination in enumerate(self.ways):
+                keys = _keys(view.rows, combination)
+                if self.packs[way]:
+                    indices, starts = partition(keys, self.buckets)
+                    arrays = packed(block, gradient[0], indices)
+                    yield from self._records(
+                        way, starts, scattered(keys, indices), *arrays
+                    )
+                    continue
+                self._add_scores(tables[way], keys, block, gradient)
+                if tables[way].sums.nbytes > TABLE_BYTES:
+                    yield from self._flush(way, tables[way])
+                    tables[way] = RunningSums(self.size)
+        for way, table in tables.items():
+            yield from self._flush(way, table)
+
+    def _add_scores(
+        self, table: RunningSums, keys: np.ndarray, block: Block, gradient: np.ndarray
+    ) -> None:
+        """A linear predictor's score has every column, an auxiliary parameter's only one."""
+        clusters = table.rows_of(keys)
+        constant = block._replace(dense=block.dense[:0], slots=block.slots[:0])
+        predictors, start = self.scores.predictor.family.predictors, 0
+        for at, row in enumerate(gradient):
+            columns, width = (block, block.width) if at < predictors else (constant, 1)
+            add_by_group(columns, row, clusters, table.sums, start)
+            start += width
+
+    def _flush(self, way: int, table: RunningSums) -> Iterator[tuple[int, _Record]]:
+        indices, starts = partition(table.keys, self.buckets)
+        arrays = (scattered(array, indices) for array in (table.keys, table.sums))
+        return self._records(way, starts, *arrays)
 
     def _records(
         self, way: int, starts: np.ndarray, *arrays: np.ndarray
-    ) -> Iterator[tuple[int, Record]]:
-        for bucket, (a, b) in enumerate(pairwise(starts.tolist())):
-            if a < b:
-                yield (
-                    way * self.buckets + bucket,
-                    Record(way, *(x[a:b] for x in arrays)),
-                )
+    ) -> Iterator[tuple[int, _Record]]:
+        for bucket, (start, stop) in enumerate(pairwise(starts.tolist())):
+            if start < stop:
+                record = _Record(way, *(array[start:stop] for array in arrays))
+                yield way * self.buckets + bucket, record
 
-    def _flush(self, way: int, table: _Table) -> Iterator[tuple[int, Record]]:
-        indices, starts = self._order(table.groups.keys)
-        arrays = (_placed(x, indices) for x in (table.groups.keys, table.sums))
-        return self._records(way, starts, *arrays)
-
-    def deal(self, items: Iterator[Rows]) -> Iterator[tuple[int, Record]]:
-        family = self.scores.predictor.family
-        tables = {
-            at: _Table(self.size) for at, packs in enumerate(self.packs) if not packs
-        }
-        size = (
-            _DEAL_ROWS if not tables else min(_DEAL_ROWS, max(2**23 // self.size, 256))
-        )
-        for view in views(items, self.design, family, size):
-            block, slopes = self.scores.of(view)
-            for at, way in enumerate(self.ways):
-                keys = _keys(view.rows, way)
-                if self.packs[at]:
-                    indices, starts = self._order(keys)
-                    rows = packed(block, slopes[0], indices)
-                    yield from self._records(at, starts, _placed(keys, indices), *rows)
-                    continue
-                tables[at].add(keys, block, slopes, family.predictors)
-                if tables[at].sums.nbytes > TABLE_BYTES:
-                    yield from self._flush(at, tables[at])
-                    tables[at] = _Table(self.size)
-        for at, table in tables.items():
-            yield from self._flush(at, table)
-
-    def bucket(self, records: list[Record]) -> list[Sums]:
+    def meat(self, records: list[_Record]) -> list[Sums]:
         if not records:
             return [Sums()]
-        way, table = (
-            records[0].way,
-            _Table(0 if self.packs[records[0].way] else self.size),
-        )
+        way = records[0].way
+        table = RunningSums(0 if self.packs[way] else self.size)
         if self.packs[way]:
             keys, values, columns = map(np.concatenate, list(zip(*records))[1:])
-            indices, starts = grouped(table.number(keys), table.groups.count)
-            order = _placed(np.arange(len(keys), dtype=np.uint32), indices)
+            indices, starts = sort_by_code(table.rows_of(keys), len(table))
+            order = scattered(np.arange(len(keys), dtype=np.uint32), indices)
             half = np.zeros((self.size, self.size))
             add_outer_products(
                 values, columns, order, starts, self.design.leading, half
@@ -185,16 +175,10 @@ class _Clusters:
             meat = half + half.T - np.diag(half.diagonal())
         else:
             for record in records:
-                numbers = table.number(record.keys)  # distinct within a record
-                table.sums[numbers] += record.values
+                clusters = table.rows_of(record.keys)  # distinct within a record
+                table.sums[clusters] += record.values
             meat = table.sums.T @ table.sums
-        return [Sums({f"meat {way}": meat, f"count {way}": table.groups.count})]
-
-
-def _placed(array: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    out = np.empty_like(array)
-    out[indices] = array
-    return out
+        return [Sums({f"meat {way}": meat, f"count {way}": len(table)})]
 
 
 class Way(NamedTuple):
@@ -210,7 +194,7 @@ def cluster_meats(
 ) -> list[Way]:
     """The meat of each combination of the cluster keys, in one pass.
 
-    The `sample` of the `rows` tells whether clusters are few enough to sum in each part.
+    `sample`, the pilot of all the `rows`, only chooses how the scores travel.
     """
     design, family = sweeper.design, scores.predictor.family
     count = len(design.layout.inputs.clusters)
@@ -221,16 +205,18 @@ def cluster_meats(
     packs, most = [], 0.0
     for way in ways:
         seen = len(np.unique(_keys(sample, way)))
-        many = 8 * seen * size > TABLE_BYTES or seen > len(sample) / 3
+        many = 8 * seen * size > TABLE_BYTES or seen > len(sample) / _ROWS_PER_CLUSTER
         packs.append(sparse and many)
         width = design.leading + len(design.products) if packs[-1] else size
         most = max(most, 8 * width * (rows if many else seen))
     store, label = sweeper.store, sweeper.begin()
     buckets = int(most // BUCKET_BYTES) + 1
-    if isinstance(store, Scan) and buckets > 256:  # fewer and larger, if memory allows
-        buckets = max(256, int(4 * most // store.working_bytes))
-    job = _Clusters(design, scores, ways, tuple(packs), buckets, size)
-    (sums,) = store.shuffle(job.deal, buckets * len(ways), job.bucket, combine, label)
+    if isinstance(store, Scan) and buckets > _MANY_BUCKETS:
+        buckets = max(_MANY_BUCKETS, int(4 * most // store.working_bytes))
+    job = _ClusterShuffle(design, scores, ways, tuple(packs), buckets, size)
+    (sums,) = store.shuffle(
+        job.partition, buckets * len(ways), job.meat, combine, label
+    )
     return [
         Way(w, sums[f"meat {at}"], sums[f"count {at}"]) for at, w in enumerate(ways)
     ]

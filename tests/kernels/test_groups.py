@@ -1,39 +1,75 @@
+import datetime as dt
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from fastglm.kernels import groups
-from fastglm.kernels.block import Block
+from fastglm.kernels.groups import GroupSums, RunningSums, pool
+
+KEYS = [
+    pa.array([-128, 0, None, 127], pa.int8()),
+    pa.array([-(2**63), 2**53, 2**53 + 1, 2**63 - 1]),
+    pa.array([0, 2**63, None, 2**64 - 1], pa.uint64()),
+    pa.array([2**64 - 2, 2**64 - 1], pa.uint64()),
+    pa.array(["", "a", None, "é"]),
+    pa.array([False, True, None]),
+    pa.array([-0.0, 0.0, None, 1e300]),
+    pa.array([dt.date(1960, 1, 1), dt.date(2024, 2, 29)]),
+    pa.array([dt.time(1), dt.time(2), None]),
+]
 
 
-def test_keys_are_numbered_as_they_first_appear_even_if_their_low_bits_collide():
-    keys = np.random.default_rng(0).integers(0, 300, 2000).astype(
-        np.uint64
-    ) << np.uint64(40)
-    found = groups.Groups()
-    numbers = np.concatenate([found.number(part) for part in np.array_split(keys, 50)])
+def as_rows(table):
+    keys = zip(*(column.to_pylist() for column in table.keys))
+    return list(zip(keys, table.sums[:, 0]))
+
+
+@settings(max_examples=80, deadline=None)
+@given(
+    st.lists(st.sampled_from(KEYS), min_size=1, max_size=3),
+    st.lists(st.integers(0, 30), min_size=1, max_size=4),
+)
+def test_pooled_sums_are_those_of_a_dictionary_whole_or_by_partition(columns, sizes):
+    rng = np.random.default_rng(sizes)
+    parts = [
+        GroupSums(
+            tuple(column.take(rng.integers(len(column), size=n)) for column in columns),
+            rng.integers(9, size=(n, 1)).astype(float),
+        )
+        for n in sizes
+    ]
+    expected = {}
+    for part in parts:
+        for key, amount in as_rows(part):
+            expected[key] = expected.get(key, 0) + amount
+    assert as_rows(pool(parts)) == list(expected.items())
+    partitions = zip(*(part.partitioned(5) for part in parts))
+    found = [row for tables in partitions for row in as_rows(pool(tables))]
+    assert (len(found), dict(found)) == (len(expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("other", "keys"),
+    [
+        (pa.array([2**64 - 1], pa.uint64()), [7, 2**64 - 1]),
+        (pa.array([None], pa.string()), [7, None]),
+    ],
+)
+def test_parts_whose_types_differ_keep_their_keys(other, keys):
+    parts = [GroupSums((c,), np.ones((1, 1))) for c in (pa.array([7]), other)]
+    assert pool(parts).keys[0].to_pylist() == keys
+
+
+def test_running_sums_number_keys_as_they_appear_even_if_their_low_bits_collide():
+    keys = np.random.default_rng(0).integers(300, size=2000, dtype=np.uint64) << 40
+    table, found = RunningSums(1), []
+    for part in np.array_split(keys, 50):
+        found.append(table.rows_of(part))
+        np.add.at(table.sums, found[-1], 1)
     codes, distinct = pd.factorize(keys)
-    assert (numbers == codes).all()
-    assert (found.keys == distinct).all()
-
-
-def test_summed_and_packed_scores_equal_dense_sums_by_group():
-    rng = np.random.default_rng(1)
-    x, codes = rng.normal(size=(2, 90)), rng.integers(0, 3, (2, 90)).astype(np.uint16)
-    slots = np.array([[0, 2, -1], [1, 5, 1]], np.intp)
-    block = Block(x, np.array([0]), np.array([0.5]), codes, slots, 10, 90, 8)
-    dummies = np.eye(3)[codes]
-    dense = np.c_[np.ones(90), x[0] - 0.5, dummies[0], dummies[1] * x[1, :, None]][10:]
-    score, group = rng.normal(size=80), rng.integers(0, 20, 80).astype(np.uint32)
-    expected = np.eye(20)[group].T @ (dense * score[:, None])
-
-    sums = np.zeros((20, 8))
-    groups.add_by_group(block, score, group, sums, 0)
-    np.testing.assert_allclose(sums, expected, atol=1e-12)
-
-    indices, starts = groups.grouped(group, 20)
-    half, order = np.zeros((8, 8)), np.arange(80, dtype=np.uint32)
-    groups.add_outer_products(
-        *groups.packed(block, score, indices), order, starts, 2, half
-    )
-    whole = half + half.T - np.diag(half.diagonal())
-    np.testing.assert_allclose(whole, expected.T @ expected, atol=1e-10)
+    assert (np.concatenate(found) == codes).all()
+    assert (table.keys == distinct).all()
+    assert (table.sums[:, 0] == np.bincount(codes)).all()

@@ -7,11 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fastglm.design.levels import MISSING, Tally, encode, merge
+from fastglm.design.levels import MISSING, encode
+from fastglm.engine.aggregation import Aggregator
 from fastglm.expressions import kind_of, numbers
 from fastglm.expressions.arrays import present, values, wrap
+from fastglm.kernels.groups import GroupSums, sum_rows
 from fastglm.model.checking.bins import Binner, Bins, float_keys, key_floats, merge_bins
 
 # A column with more distinct values than this is shown in bands of equal exposure.
@@ -28,7 +29,7 @@ class Ordered:
     missing: np.ndarray
 
     def values(self, keys: np.ndarray) -> pd.Index:
-        """The values that keys stand for."""
+        """The column's values that these keys of its bins stand for."""
         if kind_of(self.kind) == "number":
             floats = key_floats(keys)
             narrow = self.kind == pa.float32()  # which prints with fewer digits
@@ -43,10 +44,13 @@ class Ordered:
         return pd.Index(keys)
 
 
-Groups = Tally | Ordered
+# Sums by label, or by a column that has an order.
+SumsByValue = Aggregator | Ordered
+Groups = SumsByValue
 
 
 def _keys(array: pa.Array) -> np.ndarray:
+    """Signed 64-bit integers in the order of the values."""
     if kind_of(array.type) == "number":
         return float_keys(numbers(array))
     keys = values(array).astype(np.int64)
@@ -54,14 +58,14 @@ def _keys(array: pa.Array) -> np.ndarray:
 
 
 class Grouper:
-    """Collects `Groups`. The first of the amounts must be positive on every row.
+    """Collects `SumsByValue`. The first of the amounts must be positive on every row.
 
     With `labels`, numbers are never put in bands.
     """
 
     def __init__(self, sums: int, labels: bool = False, most: int = MOST_INTEGERS):
         self._labels, self._most = labels, most
-        self._tallies: list[Tally] = []
+        self._by_label = Aggregator()
         self._binner: Binner | None = None
         self._kind, self._missing = pa.null(), np.zeros(sums)
 
@@ -69,13 +73,10 @@ class Grouper:
         """Take in rows, each with a value and a column of amounts."""
         if self._labels or kind_of(array.type) in ("text", "boolean", None):
             codes, labels, _ = encode(array, missing_level=True)
-            codes = codes.astype(np.intp)
-            sums = np.array([np.bincount(codes, row, len(labels)) for row in amounts])
-            tallies = self._tallies
-            tallies.append(Tally(labels, sums))
-            # Merging only once the rest outweighs the first keeps the work linear.
-            if sum(len(t.labels) + 64 for t in tallies[1:]) > len(tallies[0].labels):
-                self._tallies = [merge(tallies)[0]]
+            rows = np.ascontiguousarray(amounts.T)
+            sums = sum_rows(codes.astype(np.uint32), len(labels), rows)
+            used = np.flatnonzero(sums[:, 0])
+            self._by_label.add(GroupSums((labels,), sums).take(used))
             return
         self._kind, keys, known = array.type, _keys(array), present(array)
         if not known.all():
@@ -84,28 +85,28 @@ class Grouper:
         self._binner = self._binner or Binner(self._most, len(amounts))
         self._binner.add(keys, amounts)
 
-    def groups(self) -> Groups:
+    def groups(self) -> SumsByValue:
         """The sums so far, once some rows have come."""
         if self._binner:
             return Ordered(self._kind, self._binner.bins(), self._missing)
-        return merge(self._tallies)[0]
+        return self._by_label
 
 
-def merge_groups(parts: Sequence[Groups]) -> Groups:
+def merge_groups(parts: Sequence[SumsByValue]) -> SumsByValue:
     """The sums of all the parts' rows."""
     if ordered := [part for part in parts if isinstance(part, Ordered)]:
         missing = np.sum([part.missing for part in ordered], axis=0)
         return Ordered(ordered[0].kind, merge_bins([p.bins for p in ordered]), missing)
-    return merge([part for part in parts if isinstance(part, Tally)])[0]
+    return Aggregator.merged([p for p in parts if isinstance(p, Aggregator)])
 
 
-def listed(groups: Groups) -> tuple[pd.Index, np.ndarray]:
+def listed(groups: SumsByValue) -> tuple[pd.Index, np.ndarray]:
     """Each group's name, in order, and its sums. The second sum is the exposure."""
-    if isinstance(groups, Tally):
-        order = values(pc.sort_indices(groups.labels))
-        labels = groups.labels.take(wrap(order)).to_pylist()
+    if isinstance(groups, Aggregator):
+        table = groups.result().sorted()
+        labels = table.keys[0].to_pylist()
         names = [MISSING if label is None else label for label in labels]
-        return pd.Index(names), groups.sums[:, order]
+        return pd.Index(names), table.sums.T
     bins = groups.bins
     if bins.shift or (kind_of(groups.kind) == "number" and len(bins) > MOST_FLOATS):
         bins = bins.quantiles(bins.sums[1], BANDS)

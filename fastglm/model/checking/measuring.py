@@ -14,7 +14,7 @@ from fastglm.families.binomial import x_log_x
 from fastglm.kernels.block import Block, product
 from fastglm.kernels.elementary import exp
 from fastglm.model.checking.bins import Binner, Bins, float_keys, merge_bins
-from fastglm.model.checking.groups import Grouper, Groups, merge_groups
+from fastglm.model.checking.groups import Grouper, SumsByValue, merge_groups
 from fastglm.model.scoring import Scorer
 from fastglm.passes.sweep import Sums, combine
 from fastglm.sources import Batch
@@ -28,7 +28,7 @@ PROFILE_BINS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Measured:
-    """What some rows add up to. If none was scored, all but `counts` is empty.
+    """The sums and histograms of some rows. If none was scored, only `counts` is filled.
 
     `rates` has, for each class, the exposure, actual and expected by predicted rate.
     `chances` has the weight and actual by probability, where that is not the rate.
@@ -40,7 +40,7 @@ class Measured:
     sums: Sums
     rates: Sequence[Bins] = ()
     chances: Sequence[Bins] = ()
-    by: Sequence[Groups] = ()
+    by: Sequence[SumsByValue] = ()
     profiles: Sequence[Bins] = ()
 
 
@@ -58,7 +58,7 @@ def merge_measured(parts: Sequence[Measured]) -> Measured:
 
 
 def odds(p: np.ndarray) -> np.ndarray:
-    """Numbers in the order of probabilities, with bins as fine near 1 as near 0."""
+    """`p / (1 - p)`, capped, so that bins of it are as fine near 1 as near 0."""
     return p / np.maximum(1 - p, 2.0**-54)
 
 
@@ -80,7 +80,7 @@ def ranks_by_odds(scorer: Scorer) -> bool:
     return family.function.ends[1] is not None or family.columns[1] > 2
 
 
-class _Meter:
+class _Accumulator:
     """Adds up the rows of one task."""
 
     def __init__(
@@ -186,8 +186,8 @@ def measure(
     batches: Iterator[Batch],
 ) -> Measured:
     """The sums of these batches, for predictions with this many columns."""
-    meter = _Meter(scorer, classes, by, axes)
+    accumulator = _Accumulator(scorer, classes, by, axes)
     with np.errstate(all="ignore"):
         for batch in batches:
-            meter.add(batch)
-    return meter.measured()
+            accumulator.add(batch)
+    return accumulator.measured()
