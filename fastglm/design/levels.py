@@ -150,8 +150,9 @@ def learn_factor(
     order = _order(variable, tally.labels)
     rare = tally.sums[0, order] < (variable.min_count or 0)
     sums = tally.sums[:, order[~rare]]
-    if pooled := bool(rare.any()):
-        sums = np.c_[sums, tally.sums[:, order[rare]].sum(axis=1)]
+    if pooled := bool(rare.any()) or tally.rare is not None:
+        other = tally.sums[:, order[rare]].sum(axis=1)
+        sums = np.c_[sums, other if tally.rare is None else other + tally.rare]
     labels = tally.labels.take(wrap(order[~rare]))
     # Ties go to the first level, also when the order of summing has blurred them.
     most = int(np.argmax(sums[1] >= sums[1].max() * (1 - 1e-12)))

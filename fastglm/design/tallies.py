@@ -10,10 +10,14 @@ from fastglm.expressions.arrays import values, wrap
 
 
 class Tally(NamedTuple):
-    """A factor's labels, with the rows and then the exposure of each in `sums`."""
+    """A factor's labels, with the rows and then the exposure of each in `sums`.
+
+    `rare` has the same two sums for labels that `min_count` has already pooled.
+    """
 
     labels: pa.Array
     sums: np.ndarray
+    rare: np.ndarray | None = None
 
 
 def merge(tallies: Sequence[Tally]) -> tuple[Tally, list[np.ndarray]]:
