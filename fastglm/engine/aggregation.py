@@ -11,6 +11,9 @@ from fastglm.kernels.groups import GroupSums, Reducer, pool, stack, sum_rows
 PARTITIONS = 64
 # Below this allowance, a partition of a run would be too small to be worth a write.
 LEAST_BYTES = 2**20
+# The part of the sample's memory that one aggregator may hold. A dozen may be waiting to
+# be merged, and pooling copies what it pools.
+SAMPLE_SHARE = 1 / 4
 # Tables are pooled when they have grown by these factors since they last were. So the
 # work is linear in the rows, and the space is linear in the distinct keys.
 _MEMORY_GROWTH, _DISK_GROWTH = 3, 4
@@ -42,10 +45,14 @@ class Aggregator:
         self._bytes = self._groups = self.at_least = 0
         self._compact = True  # no key is held twice
 
-    @classmethod
-    def merged(cls, parts: Sequence["Aggregator"]) -> "Aggregator":
+    def emptied(self) -> "Aggregator":
+        """A new aggregator with the same allowance and reducer."""
+        return Aggregator(self._allowance, self._reducer)
+
+    @staticmethod
+    def merged(parts: Sequence["Aggregator"]) -> "Aggregator":
         """The sums of all the parts, which stay as they are: a task may be run again."""
-        total = cls(parts[0]._allowance, parts[0]._reducer)
+        total = parts[0].emptied()
         total.at_least = max(part.at_least for part in parts)
         total._runs = [run for part in parts for run in part._runs]
         total._compact = False
