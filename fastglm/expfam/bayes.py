@@ -23,27 +23,33 @@ from fastglm.errors import (
 from fastglm.expfam.discrete import Bernoulli, Poisson
 from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.normal import Normal
-from fastglm.expfam.reading import Job
-from fastglm.expfam.tallies import Tally, Totals, Variances
+from fastglm.expfam.sufficient import SampleSums, SufficientStatistics, Variances
+from fastglm.expfam.summing import SummingPass
 from fastglm.expressions import Column, unparse
 from fastglm.sources import column_names
 
 if TYPE_CHECKING:
     from fastglm.model import Model
 
-_LIKELIHOODS: dict[str, tuple[type[Distribution], type[Tally]]] = {
+_LIKELIHOODS: dict[str, tuple[type[Distribution], type[SufficientStatistics]]] = {
     "gaussian": (Normal, Variances),
-    "poisson": (Poisson, Totals),
-    "bernoulli": (Bernoulli, Totals),
+    "poisson": (Poisson, SampleSums),
+    "bernoulli": (Bernoulli, SampleSums),
 }
 # Stands for log 0: it outweighs any evidence, yet sums with it keep ten decimals.
 _IMPOSSIBLE = -1e6
 
 # Each class's intercept and slopes, and a warning.
-Lines = tuple[np.ndarray, np.ndarray, str | None]
+_LogOdds = tuple[np.ndarray, np.ndarray, str | None]
 
 
-def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model":
+def naive_bayes(
+    formula: str,
+    data: Any,
+    likelihood: str = "gaussian",
+    *,
+    memory: int | float | str | None = None,
+) -> "Model":
     """Fit naive Bayes in one read, and return the `Model` that it implies.
 
     Class shares and parameters are the maximum-likelihood ones, unsmoothed.
@@ -57,6 +63,8 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     likelihood
         `"gaussian"`, with each column's variance shared among the classes, `"poisson"`
         or `"bernoulli"`.
+    memory
+        A budget for each process, such as `"2GB"`, as in `fastglm.fit`.
 
     Examples
     --------
@@ -78,33 +86,34 @@ def naive_bayes(formula: str, data: Any, likelihood: str = "gaussian") -> "Model
     parsed = parse_formula(formula, available)
     _check(parsed)
     variables = tuple(term.variables[0] for term in parsed.terms)
-    job = Job(*_LIKELIHOODS[likelihood], variables, parsed.response)
-    sums, reading, source = job.run(data)
-    sums = sums.sorted()
-    classes, tally = sums.keys[0], sums.tally
+    distribution, sufficient = _LIKELIHOODS[likelihood]
+    summing = SummingPass(distribution, sufficient, variables, parsed.response)
+    summed, source = summing.run(data, memory)
+    table = summed.sums.result().sorted()
+    classes, stats = table.keys[0], sufficient(table.sums)
     if len(classes) < 2:
         raise DataError(
             f"{parsed.response[0].name} has only the class {classes[0].as_py()!r}, "
             "but naive Bayes needs two or more."
         )
     names = [variable.name for variable in variables]
-    if isinstance(tally, Variances):
-        intercepts, slopes, warning = _gaussian(tally, names)
+    if isinstance(stats, Variances):
+        intercepts, slopes, warning = _gaussian(stats, names)
     else:
-        assert isinstance(tally, Totals)
-        intercepts, slopes, warning = _counted(tally, names, likelihood == "bernoulli")
-    notices = tuple(filter(None, (reading.notice(), warning)))
+        assert isinstance(stats, SampleSums)
+        intercepts, slopes, warning = _counted(stats, names, likelihood == "bernoulli")
+    notices = tuple(filter(None, (summed.notice(), warning)))
     for notice in notices:
         warnings.warn(notice, FitWarning, stacklevel=2)
-    rows = tally.weight.sum()
+    rows = stats.weight.sum()
     model = implied_model(
         _written_out(parsed) if available else formula,
         source.kinds,
         encode(classes)[1],  # in the type that a fit gives its levels
-        intercepts + np.log(tally.weight / rows),
+        intercepts + np.log(stats.weight / rows),
         slopes,
         nobs=int(rows),
-        dropped=dict(reading.dropped),
+        dropped=dict(summed.dropped),
         warnings=notices,
     )
     return Model(replace(model.state, zones=source.zones))
@@ -140,33 +149,33 @@ def _written_out(formula: Formula) -> str:
 
 def _listed(names: Sequence[str], which: np.ndarray) -> str:
     chosen = [name for name, wanted in zip(names, which) if wanted]
-    return ", ".join(chosen[:10] + ["..."] * (len(chosen) > 10))
+    return ", ".join(chosen if len(chosen) <= 10 else [*chosen[:10], "..."])
 
 
-def _gaussian(tally: Variances, names: Sequence[str]) -> Lines:
+def _gaussian(stats: Variances, names: Sequence[str]) -> _LogOdds:
     # Measured from the first class's mean, which changes every class's line alike.
-    variance = np.average(tally.spread, axis=0, weights=tally.weight)
-    apart = (tally.origin - tally.origin[0]) + (tally.offset - tally.offset[0])
+    variance = np.average(stats.spread, axis=0, weights=stats.weight)
+    apart = (stats.origin - stats.origin[0]) + (stats.offset - stats.offset[0])
     flat = variance == 0
-    if (telling := flat & apart.any(axis=0)).any():
+    if (separating := flat & apart.any(axis=0)).any():
         raise DataError(
-            f"{_listed(names, telling)} does not vary within any class, so its "
+            f"{_listed(names, separating)} does not vary within any class, so its "
             "variance is 0 and it tells the classes apart exactly. Leave it out."
         )
     slopes = apart / np.where(flat, 1.0, variance)
-    intercepts = -(slopes * (tally.mean[0] + apart / 2)).sum(axis=1)
+    intercepts = -(slopes * (stats.mean[0] + apart / 2)).sum(axis=1)
     warning = f"Constant in all rows, and so without effect: {_listed(names, flat)}."
     return intercepts, slopes, warning if flat.any() else None
 
 
-def _counted(tally: Totals, names: Sequence[str], binary: bool) -> Lines:
-    mean = tally.mean
+def _counted(stats: SampleSums, names: Sequence[str], binary: bool) -> _LogOdds:
+    mean = stats.mean
     with np.errstate(divide="ignore"):
         slopes = np.maximum(np.log(mean), _IMPOSSIBLE)
         at_zero = np.maximum(np.log1p(-mean), _IMPOSSIBLE) if binary else -mean
     certain = ((mean == 0) | (binary & (mean == 1))).any(axis=0)
     warning = (
-        f"Always 0{' or always 1' * binary} in some class: {_listed(names, certain)}. "
+        f"Always 0{' or always 1' if binary else ''} in some class: {_listed(names, certain)}. "
         "Without smoothing, any other value rules that class out; a coefficient near "
         f"{-_IMPOSSIBLE:.0e} stands for the infinite one."
     )

@@ -12,7 +12,7 @@ from fastglm.expfam.normal import MultivariateNormal, Normal, NormalWishart
 from fastglm.expfam.parameters import Parameters, brief
 from fastglm.expfam.positive import Exponential, Gamma
 from fastglm.expfam.shares import Beta, Dirichlet
-from fastglm.expfam.tallies import Covariances, Totals
+from fastglm.expfam.sufficient import Covariances, SampleSums
 
 PRIORS: dict[type[Distribution], type[Parameters]] = {
     Bernoulli: Beta,
@@ -25,17 +25,19 @@ PRIORS: dict[type[Distribution], type[Parameters]] = {
 }
 
 
-def evidence(kind: type[Distribution], tally: Totals) -> tuple[np.ndarray, np.ndarray]:
+def evidence(
+    kind: type[Distribution], stats: SampleSums
+) -> tuple[np.ndarray, np.ndarray]:
     """What each group adds to the two parameters of a beta or gamma prior."""
-    total = tally.totals[:, 0]
+    total = stats.totals[:, 0]
     if kind is Bernoulli:
-        return total, np.maximum(tally.weight - total, 0.0)
+        return total, np.maximum(stats.weight - total, 0.0)
     if kind is Binomial:
-        return total, tally.totals[:, 1]
-    return (total, tally.weight) if kind is Poisson else (tally.weight, total)
+        return total, stats.totals[:, 1]
+    return (total, stats.weight) if kind is Poisson else (stats.weight, total)
 
 
-def update(kind: type[Distribution], tally: Any, prior: Any) -> Parameters:
+def update(kind: type[Distribution], stats: Any, prior: Any) -> Parameters:
     """The stack of each group's posterior."""
     if kind not in PRIORS:
         raise ArgumentError(
@@ -47,12 +49,12 @@ def update(kind: type[Distribution], tally: Any, prior: Any) -> Parameters:
             f"its parameters given, and not {brief(prior)}."
         )
     if isinstance(prior, NormalWishart):
-        _require_size("mean", np.size(prior.mean), tally.size)
-        return _normal_wishart(tally, prior, plain=kind is Normal)
+        _require_size("mean", np.size(prior.mean), stats.size)
+        return _normal_wishart(stats, prior, plain=kind is Normal)
     if isinstance(prior, Dirichlet):
-        _require_size("alpha", len(prior.alpha), tally.size)
-        return Dirichlet._of(prior.alpha + tally.totals)
-    return prior._of(*map(np.add, prior.parameters.values(), evidence(kind, tally)))
+        _require_size("alpha", len(prior.alpha), stats.size)
+        return Dirichlet._of(prior.alpha + stats.totals)
+    return prior._of(*map(np.add, prior.parameters.values(), evidence(kind, stats)))
 
 
 def _require_size(name: str, size: int, columns: int) -> None:
@@ -64,15 +66,15 @@ def _require_size(name: str, size: int, columns: int) -> None:
 
 
 def _normal_wishart(
-    tally: Covariances, prior: NormalWishart, plain: bool
+    stats: Covariances, prior: NormalWishart, plain: bool
 ) -> NormalWishart:
-    weight, count = tally.weight, prior.count + tally.weight
-    shift = (tally.origin - prior.mean) + tally.offset
+    weight, count = stats.weight, prior.count + stats.weight
+    shift = (stats.origin - prior.mean) + stats.offset
     doubt = (prior.count / count)[:, None]
-    spread = matrices.from_lower(tally.spread) + matrices.outer(shift, doubt * shift)
+    spread = matrices.from_lower(stats.spread) + matrices.outer(shift, doubt * shift)
     before = matrices.inverse(np.atleast_2d(prior.scale))
     scale = matrices.inverse(before + weight[:, None, None] * spread)
-    mean = tally.origin + (tally.offset - doubt * shift)
+    mean = stats.origin + (stats.offset - doubt * shift)
     if plain:
         mean, scale = mean[:, 0], scale[:, 0, 0]
     return NormalWishart._of(mean, count, prior.df + weight, scale)

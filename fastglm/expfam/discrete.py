@@ -10,7 +10,7 @@ from fastglm.errors import ArgumentError, DataError
 from fastglm.expfam.distribution import Condition, Distribution, vector
 from fastglm.expfam.matrices import outer
 from fastglm.expfam.parameters import NOT_NEGATIVE, PROBABILITY, SHARES, TRIALS, brief
-from fastglm.expfam.tallies import Totals, Trials
+from fastglm.expfam.sufficient import SampleSums, Trials
 from fastglm.families.multinomial import softmax
 from fastglm.kernels.elementary import log
 
@@ -70,7 +70,7 @@ class Poisson(Distribution):
     rate: float
 
     rules = (NOT_NEGATIVE,)
-    _tally = Totals
+    _sufficient = SampleSums
     _needs = "a finite sum"
 
     @property
@@ -109,15 +109,15 @@ class Poisson(Distribution):
         return cls._of(m[..., 0])
 
     @classmethod
-    def _likeliest(cls, tally: Totals) -> Self:
-        return cls._from_moments(tally.mean, None)
+    def _mle(cls, stats: SampleSums) -> Self:
+        return cls._from_moments(stats.mean, None)
 
 
 @dataclass(frozen=True, eq=False)
 class _Trials(Distribution):
     """Trials that fall into classes. `T` counts each but the first, the reference."""
 
-    _tally: ClassVar[type[Totals]] = Trials
+    _sufficient: ClassVar[type[SampleSums]] = Trials
     _needs = "at least one trial"
 
     @property
@@ -211,7 +211,7 @@ class Bernoulli(_Trials):
     p: float
 
     rules = (PROBABILITY,)
-    _tally = Totals
+    _sufficient = SampleSums
 
     @property
     def _shares(self) -> np.ndarray:
@@ -232,8 +232,8 @@ class Bernoulli(_Trials):
         yield (values == 0) | (values == 1), "0 or 1"
 
     @classmethod
-    def _likeliest(cls, tally: Totals) -> Self:
-        return cls._of(tally.mean[:, 0])
+    def _mle(cls, stats: SampleSums) -> Self:
+        return cls._of(stats.mean[:, 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -271,8 +271,8 @@ class Binomial(_Trials):
         return columns == 2
 
     @classmethod
-    def _likeliest(cls, tally: Trials) -> Self:
-        return cls._of(tally.trials, tally.shares[:, 0])
+    def _mle(cls, stats: Trials) -> Self:
+        return cls._of(stats.trials, stats.shares[:, 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,5 +323,5 @@ class Multinomial(_Trials):
         return True
 
     @classmethod
-    def _likeliest(cls, tally: Trials) -> Self:
-        return cls._of(tally.trials, tally.shares)
+    def _mle(cls, stats: Trials) -> Self:
+        return cls._of(stats.trials, stats.shares)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastglm.errors import ArgumentError, DataError
 from fastglm.expfam.parameters import TRIALS, VECTOR, Parameters, brief, checked
-from fastglm.expfam.tallies import Tally
+from fastglm.expfam.sufficient import SufficientStatistics
 
 _LARGEST = 1e150  # so that squares are finite too
 
@@ -46,7 +46,7 @@ class Distribution(Parameters):
     """
 
     # How rows are summed, what `summarize` calls them, and what an estimate needs.
-    _tally: ClassVar[type[Tally]]
+    _sufficient: ClassVar[type[SufficientStatistics]]
     _columns: ClassVar[str] = "one column"
     _needs: ClassVar[str] = "two different values"
 
@@ -90,13 +90,13 @@ class Distribution(Parameters):
         raise NotImplementedError
 
     @classmethod
-    def _likeliest(cls, tally: Any) -> Self:
+    def _mle(cls, stats: Any) -> Self:
         """The stack of each group's estimate, with NaN for what has none."""
         raise NotImplementedError
 
     @classmethod
     def _summands(cls, values: np.ndarray) -> np.ndarray:
-        """What the tally takes of each row."""
+        """The values of each row that its sufficient statistics sum."""
         return values
 
     @classmethod

@@ -88,7 +88,7 @@ def _gamma_profile(events: np.ndarray, time: np.ndarray) -> Profile:
     return profile
 
 
-def empirical_prior(kind: type[Distribution], tally: Any) -> tuple[Any, str | None]:
+def empirical_prior(kind: type[Distribution], stats: Any) -> tuple[Any, str | None]:
     """The prior, and a warning if its strength ends at a bound."""
     family = PRIORS.get(kind)
     if family not in (Beta, Gamma):
@@ -96,7 +96,7 @@ def empirical_prior(kind: type[Distribution], tally: Any) -> tuple[Any, str | No
             "prior='empirical' fits a beta or gamma prior, for Bernoulli, Binomial, "
             f"Poisson or Exponential, and not for {kind.__name__}."
         )
-    first, second = evidence(kind, tally)
+    first, second = evidence(kind, stats)
     sizes = first + second if family is Beta else first
     if len(first) < 2:
         raise _refusal("two groups or more, from by=")

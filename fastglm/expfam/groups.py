@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastglm.expfam.keys import Keys, key_at
+from fastglm.expfam.keys import key_at
 from fastglm.expfam.parameters import Parameters
+from fastglm.kernels.groups import Keys
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# The keys that are turned into Python's values at a time.
 _PAGE = 4096
 
 

@@ -11,7 +11,7 @@ from fastglm.expfam import matrices
 from fastglm.expfam.distribution import Distribution, vector
 from fastglm.expfam.parameters import MATRIX, NUMBER, POSITIVE, VECTOR, Parameters, Rule
 from fastglm.expfam.positive import require_degrees
-from fastglm.expfam.tallies import Covariances
+from fastglm.expfam.sufficient import Covariances
 
 
 def _require_size(owner: str, mean: np.ndarray, name: str, matrix: np.ndarray) -> None:
@@ -31,7 +31,7 @@ def _size(length: int) -> int:
 class _Gaussian(Distribution):
     """`T` is `x`, and then the lower triangle of `x x'`."""
 
-    _tally = Covariances
+    _sufficient = Covariances
 
     @property
     def _location(self) -> np.ndarray:
@@ -100,10 +100,10 @@ class _Gaussian(Distribution):
         return cls._from_cov(mean, cov)
 
     @classmethod
-    def _likeliest(cls, tally: Covariances) -> Self:
-        cov = matrices.from_lower(tally.spread)
+    def _mle(cls, stats: Covariances) -> Self:
+        cov = matrices.from_lower(stats.spread)
         cov[~matrices.positive_definite(cov)] = np.nan
-        return cls._from_cov(tally.mean, cov)
+        return cls._from_cov(stats.mean, cov)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from fastglm.expfam import matrices
 from fastglm.expfam.distribution import Condition, Distribution, vector
 from fastglm.expfam.parameters import MATRIX, POSITIVE
 from fastglm.expfam.shapes import gamma_shape
-from fastglm.expfam.tallies import LogGaps, Means, Totals
+from fastglm.expfam.sufficient import LogGaps, Means, SampleSums
 from fastglm.kernels.elementary import gammas
 
 
@@ -29,7 +29,7 @@ class Exponential(Distribution):
     rate: float
 
     rules = (POSITIVE,)
-    _tally = Totals
+    _sufficient = SampleSums
     _needs = "a value above 0"
 
     @property
@@ -61,8 +61,8 @@ class Exponential(Distribution):
         return cls._of(1 / np.where(m == 0, np.nan, m)[..., 0])
 
     @classmethod
-    def _likeliest(cls, tally: Totals) -> Self:
-        return cls._from_moments(tally.mean, None)
+    def _mle(cls, stats: SampleSums) -> Self:
+        return cls._from_moments(stats.mean, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +79,7 @@ class Gamma(Distribution):
     rate: float
 
     rules = (POSITIVE, POSITIVE)
-    _tally = LogGaps
+    _sufficient = LogGaps
 
     @property
     def natural(self) -> np.ndarray:
@@ -124,8 +124,8 @@ class Gamma(Distribution):
         return cls._from_gap(m[..., 1], np.log(m[..., 1]) - m[..., 0])
 
     @classmethod
-    def _likeliest(cls, tally: LogGaps) -> Self:
-        return cls._from_gap(tally.mean[:, 0], tally.spread[:, 0])
+    def _mle(cls, stats: LogGaps) -> Self:
+        return cls._from_gap(stats.mean[:, 0], stats.spread[:, 0])
 
 
 def require_degrees(owner: str, df: float, size: int) -> None:
@@ -158,7 +158,7 @@ class Wishart(Distribution):
     scale: np.ndarray
 
     rules = (POSITIVE, MATRIX)
-    _tally = Means
+    _sufficient = Means
     _columns = "a column for each entry of a square matrix, row by row"
     _needs = "two different matrices"
 
@@ -235,5 +235,5 @@ class Wishart(Distribution):
         return cls._of(df, mean / df[..., None, None])
 
     @classmethod
-    def _likeliest(cls, tally: Means) -> Self:
-        return cls._from_moments(tally.mean, None)
+    def _mle(cls, stats: Means) -> Self:
+        return cls._from_moments(stats.mean, None)

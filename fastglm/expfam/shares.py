@@ -10,7 +10,7 @@ from fastglm import families
 from fastglm.expfam.distribution import Condition, Distribution, vector
 from fastglm.expfam.parameters import POSITIVE, POSITIVES
 from fastglm.expfam.shapes import dirichlet_alpha
-from fastglm.expfam.tallies import LogGaps
+from fastglm.expfam.sufficient import LogGaps
 from fastglm.families.shares import log_beta
 
 
@@ -18,7 +18,7 @@ from fastglm.families.shares import log_beta
 class _Shares(Distribution):
     """Shares of classes, with `T = log(shares)` and `eta = alpha - 1`."""
 
-    _tally = LogGaps
+    _sufficient = LogGaps
 
     @property
     def _alpha(self) -> np.ndarray:
@@ -56,8 +56,8 @@ class _Shares(Distribution):
         return cls._from_alpha(dirichlet_alpha(m, gap))
 
     @classmethod
-    def _likeliest(cls, tally: LogGaps) -> Self:
-        mean, gaps = tally.mean, tally.spread
+    def _mle(cls, stats: LogGaps) -> Self:
+        mean, gaps = stats.mean, stats.spread
         gap = -(mean * np.expm1(-gaps)).sum(axis=1)
         return cls._from_alpha(dirichlet_alpha(np.log(mean) - gaps, gap))
 

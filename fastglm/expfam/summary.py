@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from fastglm.design.formula import Variable
+from fastglm.design.layout import named_expression
+from fastglm.engine.aggregation import Aggregator
 from fastglm.errors import ArgumentError, DataError, FitWarning
 from fastglm.expfam.conjugate import update
 from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.empirical import empirical_prior
 from fastglm.expfam.groups import Groups
-from fastglm.expfam.keys import alike, key_at
+from fastglm.expfam.keys import in_common_type, key_at
 from fastglm.expfam.parameters import Parameters, brief
-from fastglm.expfam.reading import Job, Sums, pool
-from fastglm.expressions import Column, parse
-from fastglm.sources import column_names
+from fastglm.expfam.summing import SummingPass
+from fastglm.expressions import Column
+from fastglm.kernels.groups import GroupSums
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,20 +44,31 @@ class Summary:
     distribution: type[Distribution]
     columns: tuple[str, ...]
     by: str | tuple[str, ...]
-    _sums: Sums
+    _sums: Aggregator
 
     def __repr__(self) -> str:
-        rows = f"{self._sums.tally.weight.sum():,.15g} rows"
-        return f"<Summary of {self._subject}: {rows} in {len(self._sums):,} groups>"
+        rows, groups = 0.0, 0
+        for table in self._sums.partitions():
+            rows += self.distribution._sufficient(table.sums).weight.sum()
+            groups += len(table)
+        return f"<Summary of {self._subject}: {rows:,.15g} rows in {groups:,} groups>"
 
     @property
     def _subject(self) -> str:
-        grouped = f" by {self.by!r}" if self._sums.keys else ""
+        grouped = f" by {self.by!r}" if self._key_names else ""
         return f"{self.distribution.__name__} for {list(self.columns)}{grouped}"
 
+    @property
+    def _key_names(self) -> tuple[str, ...]:
+        return (self.by,) if isinstance(self.by, str) else self.by
+
+    @property
+    def _key_types(self) -> list[Any]:
+        return [column.type for column in next(self._sums.partitions()).keys]
+
     @cached_property
-    def _sorted(self) -> Sums:
-        return self._sums.sorted()
+    def _sorted(self) -> GroupSums:
+        return self._sums.result().sorted()
 
     def __add__(self, other: "Summary") -> "Summary":
         if not isinstance(other, Summary):
@@ -65,13 +78,15 @@ class Summary:
                 f"A summary of {self._subject} does not add to one of "
                 f"{other._subject}. Give both the same distribution, columns and by."
             )
-        names = [self.by] if isinstance(self.by, str) else self.by
-        pairs = list(map(alike, names, self._sums.keys, other._sums.keys))
-        parts = [
-            Sums(tuple(pair[side] for pair in pairs), summary._sums.tally)
-            for side, summary in enumerate((self, other))
-        ]
-        return replace(self, _sums=pool(parts))
+        if self._key_types == other._key_types:
+            return replace(self, _sums=Aggregator.merged([self._sums, other._sums]))
+        # The type that holds the keys of both depends on all of them.
+        left, right = self._sums.result(), other._sums.result()
+        pairs = map(in_common_type, self._key_names, left.keys, right.keys)
+        total = self._sums.emptied()
+        for table, keys in zip((left, right), zip(*pairs)):
+            total.add(GroupSums(keys, table.sums))
+        return replace(self, _sums=total)
 
     def __radd__(self, other: int) -> "Summary":
         return self if other == 0 else NotImplemented  # where `sum` starts
@@ -84,7 +99,7 @@ class Summary:
         """
         kind, sums = self.distribution, self._sorted
         with np.errstate(all="ignore"):
-            stack = kind._likeliest(sums.tally)
+            stack = kind._mle(kind._sufficient(sums.sums))
         if len(small := np.flatnonzero(stack._unknown())):
             need = f"{kind.__name__} needs {kind._needs}"
             if not sums.keys:
@@ -94,7 +109,8 @@ class Summary:
                 )
             keys = [key_at(sums.keys, at) for at in small[:5]]
             shown = [repr(key[0] if isinstance(self.by, str) else key) for key in keys]
-            shown += ["..."] * (len(small) > 5)
+            if len(small) > len(shown):
+                shown.append("...")
             warnings.warn(
                 f"Too small for an estimate, and so NaN: {len(small):,} of "
                 f"{len(sums):,} groups ({', '.join(shown)}). {need}.",
@@ -113,19 +129,19 @@ class Summary:
             `Gamma` for Poisson and exponential, or a `NormalWishart` for normal ones.
             `"empirical"` fits the beta or gamma prior to the groups.
         """
-        tally = self._sorted.tally
+        stats = self.distribution._sufficient(self._sorted.sums)
         if isinstance(prior, str):
             if prior != "empirical":
                 raise ArgumentError(
                     f"prior is a distribution or 'empirical', and not {brief(prior)}."
                 )
-            prior, warning = empirical_prior(self.distribution, tally)
+            prior, warning = empirical_prior(self.distribution, stats)
             if warning:
                 warnings.warn(warning, FitWarning, stacklevel=2)
-        return self._result(update(self.distribution, tally, prior), prior)
+        return self._result(update(self.distribution, stats, prior), prior)
 
     def _result(self, stack: Parameters, prior: Any) -> Any:
-        if not self._sums.keys:
+        if not self._key_names:
             return stack._member(0)
         return Groups(stack, self._sorted.keys, self.by, self.columns, prior)
 
@@ -136,6 +152,8 @@ def summarize(
     columns: str | Sequence[str],
     by: str | Sequence[str] | None = None,
     weights: str | None = None,
+    *,
+    memory: int | float | str | None = None,
 ) -> Summary:
     """Read the data once, and return the sufficient statistics of each group.
 
@@ -155,6 +173,9 @@ def summarize(
         A name, or a list of names, whose values make the groups.
     weights
         A column or an expression that counts how many rows each row stands for.
+    memory
+        A budget for each process, such as `"2GB"`, as in `fastglm.fit`. Sums that it has
+        no room for wait in the temporary folder.
 
     Examples
     --------
@@ -175,14 +196,17 @@ def summarize(
             f"{distribution.__name__} is summed from {distribution._columns}, "
             f"and not from {brief(list(names))}."
         )
-    plain = [tuple(Variable(n, Column(n)) for n in part) for part in (names, keys)]
-    job = Job(
-        distribution, distribution._tally, plain[0], plain[1], _weights(weights, data)
+    values, groups = ([Variable(n, Column(n)) for n in part] for part in (names, keys))
+    weight = named_expression("weights", weights, data)
+    summing = SummingPass(
+        distribution, distribution._sufficient, values, groups, weight
     )
-    sums, reading, _ = job.run(data)
-    if notice := reading.notice():
+    summed, _ = summing.run(data, memory)
+    if notice := summed.notice():
         warnings.warn(notice, FitWarning, stacklevel=2)
-    return Summary(distribution, names, by if isinstance(by, str) else keys, sums)
+    return Summary(
+        distribution, names, by if isinstance(by, str) else keys, summed.sums
+    )
 
 
 def _names(argument: str, given: Any) -> tuple[str, ...]:
@@ -193,14 +217,3 @@ def _names(argument: str, given: Any) -> tuple[str, ...]:
             f"{argument} is a column's name or a list of names, and not {brief(given)}."
         )
     return tuple(map(str, names))
-
-
-def _weights(text: str | None, data: Any) -> tuple[Variable, ...]:
-    if text is None:
-        return ()
-    if not isinstance(text, str):
-        raise ArgumentError(
-            f"weights is a column's name or an expression, and not {brief(text)}."
-        )
-    named = text.isidentifier() or text in column_names(data)
-    return (Variable(text, Column(text) if named else parse(text)),)

@@ -14,8 +14,9 @@ from scipy import stats
 
 import fastglm
 from fastglm import expfam
+from fastglm.engine import aggregation
 from fastglm.errors import ArgumentError
-from fastglm.expfam import reading, summarize
+from fastglm.expfam import summarize, summing
 from fastglm.sources import dataset
 
 pytestmark = pytest.mark.filterwarnings(
@@ -103,7 +104,7 @@ def test_an_absent_key_of_any_type_is_a_key_error(lake):
 
 
 def test_many_runs_and_chunks_give_the_sums_of_one(lake, monkeypatch):
-    monkeypatch.setattr(reading, "_RUN", 1000)
+    monkeypatch.setattr(summing, "_RUN_VALUES", 1000)
     rng = np.random.default_rng(2)
     frame = pd.DataFrame({"shop": rng.integers(900, size=600_000).astype(str)})
     frame["x"] = rng.normal(1e6, 1, len(frame))
@@ -113,6 +114,33 @@ def test_many_runs_and_chunks_give_the_sums_of_one(lake, monkeypatch):
     assert table.index.tolist() == sorted(set(frame.shop))
     assert_allclose(table["mean"] - 1e6, groups.mean(), atol=1e-9)
     assert_allclose(table["variance"], groups.var(ddof=0), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["Poisson", "Binomial", "Gamma", "MultivariateNormal"])
+def test_sums_that_spill_give_the_estimates_of_those_in_memory(lake, monkeypatch, name):
+    monkeypatch.setattr(aggregation, "LEAST_BYTES", 0)
+    monkeypatch.setattr(aggregation, "PARTITIONS", 4)
+    rng, kind = np.random.default_rng(6), getattr(expfam, name)
+    frame = pd.DataFrame(DRAWS[name](rng, 9000).reshape(9000, -1)).add_prefix("x")
+    columns, by = list(frame), ["shop", "day"]
+    frame["shop"] = rng.integers(100, size=9000).astype(str)
+    frame["day"] = rng.integers(3, size=9000)
+    data = lake(*(frame[at : at + 1000] for at in range(0, 9000, 1000)))
+    held = summarize(kind, data, columns, by)
+    spilled = summarize(kind, data, columns, by, memory="100kB")
+    assert spilled._sums._runs
+    assert not held._sums._runs
+    assert repr(spilled).endswith("9,000 rows in 300 groups>")
+    for summary in (spilled, pickle.loads(pickle.dumps(spilled)), spilled + held):
+        pd.testing.assert_frame_equal(
+            summary.mle().table(), held.mle().table(), rtol=1e-9
+        )
+
+
+def test_a_column_may_be_named_twice(lake):
+    data = lake({"a": [2.0, 3.0, 5.0], "b": [1.0, 0.0, -1.0], "c": [1.0, 4.0, 2.0]})
+    fitted = summarize(expfam.Wishart, data, ["a", "b", "b", "c"]).mle()
+    assert_allclose(fitted.df * fitted.scale, [[10 / 3, 0], [0, 7 / 3]], atol=1e-12)
 
 
 def test_a_cluster_gives_the_local_result(lake):
@@ -220,7 +248,7 @@ def test_weights_may_be_an_odd_name_or_an_expression_of_filtered_rows(lake):
         ("Normal", [1], [-1e200], "below 1e150"),
         ("Binomial", [1, 1], [3, -1], "x1 is -1.0"),
         ("MultivariateNormal", [1, 1], [3, np.inf], "x1 is inf"),
-        ("Dirichlet", [0.5, 0.5], [0.5, 0.6], "x0 is 0.5, x1 is 0.6 .* sum to 1"),
+        ("Dirichlet", [0.5, 0.5], [0.5, 0.6], "x0 is 0.5 and x1 is 0.6 .* sum to 1"),
         ("Wishart", [1, 0, 0, 1], [1, 2, 2, 1], "positive definite"),
         ("Wishart", [1, 0, 0, 1], [1, 0, 0.5, 1], "symmetric"),
     ],
@@ -243,12 +271,13 @@ def test_a_value_outside_the_support_is_located(lake, name, good, bad, cause):
             ArgumentError,
             "successes and the failures",
         ),
+        ({"memory": "plenty"}, ArgumentError, "memory is a size"),
         ({"columns": []}, ArgumentError, "one column"),
         ({"by": 3}, ArgumentError, "by is a column's name"),
-        ({"weights": [1, 1]}, ArgumentError, "weights is a column's name"),
+        ({"weights": [1, 1]}, ArgumentError, "weights names a column"),
         ({"columns": "text"}, fastglm.DataError, "text holds text"),
         ({"by": "txet"}, fastglm.DataError, "Did you mean 'text'"),
-        ({"weights": "-y"}, fastglm.DataError, "-y is -1.0 .* not negative"),
+        ({"weights": "-y"}, fastglm.DataError, "-y is -1.* cannot be negative"),
         ({"weights": "0 * y"}, fastglm.DataError, "no rows to sum"),
     ],
 )

@@ -1,26 +1,28 @@
 """Sufficient statistics by group, in forms that merge without losing digits."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
 
 from fastglm.jit import ordered_kernel
+from fastglm.kernels.groups import sum_rows
 
 _NO_SPREAD, _SQUARES, _PRODUCTS, _LOG_GAPS = range(4)
+# Below this, u - log(1 + u) loses three digits, and four terms of its series lose fewer.
+_SERIES_BELOW = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class SufficientStatistics:
     """A row of `state` for each group, which starts with its weight.
 
-    One row keeps a group's sums in one cache line. `size` counts the values summed.
+    One row keeps a group's sums in one cache line.
     """
 
     state: np.ndarray
-    size: int
 
     @classmethod
     def of(
@@ -33,18 +35,15 @@ class Tally:
         """The sums of the rows of `values`, each of which `codes` puts in a group."""
         raise NotImplementedError
 
-    def pooled(self, codes: np.ndarray, groups: int) -> Self:
-        """The sums of the larger groups that `codes` puts these in."""
+    @classmethod
+    def pool(cls, codes: np.ndarray, groups: int, state: np.ndarray) -> np.ndarray:
+        """The state of the larger groups that `codes` puts the rows of `state` in."""
         raise NotImplementedError
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """The groups of all the parts, one after another."""
-        return cls(np.concatenate([part.state for part in parts]), parts[0].size)
-
-    def take(self, order: np.ndarray) -> Self:
-        """The groups in another order."""
-        return replace(self, state=self.state[order])
+    @property
+    def size(self) -> int:
+        """The number of values summed for each row."""
+        raise NotImplementedError
 
     @property
     def weight(self) -> np.ndarray:
@@ -52,7 +51,7 @@ class Tally:
         return self.state[:, 0]
 
 
-class Totals(Tally):
+class SampleSums(SufficientStatistics):
     """Plain sums, which are exact for counts."""
 
     @classmethod
@@ -64,13 +63,17 @@ class Totals(Tally):
         weights: np.ndarray | None,
     ) -> Self:
         """The weighted sums."""
-        return cls(_totals(codes, groups, values, weights), values.shape[1])
+        return cls(_totals(codes, groups, values, weights))
 
-    def pooled(self, codes: np.ndarray, groups: int) -> Self:
+    @classmethod
+    def pool(cls, codes: np.ndarray, groups: int, state: np.ndarray) -> np.ndarray:
         """The sums of the sums."""
-        return replace(
-            self, state=_totals(codes, groups, self.state, None)[:, 1:].copy()
-        )
+        return sum_rows(codes, groups, state)
+
+    @property
+    def size(self) -> int:
+        """The number of values summed for each row."""
+        return int(self.state.shape[1]) - 1
 
     @property
     def totals(self) -> np.ndarray:
@@ -83,7 +86,7 @@ class Totals(Tally):
         return self.totals / self.weight[:, None]
 
 
-class Trials(Totals):
+class Trials(SampleSums):
     """Sums of counts by class, and last the trials, if all of a group's rows agree."""
 
     @classmethod
@@ -97,13 +100,19 @@ class Trials(Totals):
         """The weighted sums, and the rows' trials."""
         trials = _agreed(codes, groups, np.einsum("ij->i", values))
         state = np.column_stack([_totals(codes, groups, values, weights), trials])
-        return cls(state, values.shape[1])
+        return cls(state)
 
-    def pooled(self, codes: np.ndarray, groups: int) -> Self:
+    @classmethod
+    def pool(cls, codes: np.ndarray, groups: int, state: np.ndarray) -> np.ndarray:
         """The sums of the sums, and the trials on which they agree."""
-        pooled = super().pooled(codes, groups)
-        pooled.state[:, -1] = _agreed(codes, groups, self.trials.copy())
+        pooled = sum_rows(codes, groups, state)
+        pooled[:, -1] = _agreed(codes, groups, state[:, -1].copy())
         return pooled
+
+    @property
+    def size(self) -> int:
+        """The number of classes."""
+        return int(self.state.shape[1]) - 2
 
     @property
     def trials(self) -> np.ndarray:
@@ -116,7 +125,7 @@ class Trials(Totals):
         return self.totals / self.totals.sum(axis=1, keepdims=True)
 
 
-class Means(Tally):
+class Means(SufficientStatistics):
     """Means, each as one of the group's own values plus an offset from it.
 
     Subclasses add a spread about the mean. The spread of a union is that within its
@@ -124,6 +133,17 @@ class Means(Tally):
     """
 
     form: ClassVar[int] = _NO_SPREAD
+
+    @classmethod
+    def _spreads(cls, size: int) -> int:
+        """The number of spreads of `size` values."""
+        return (0, size, size * (size + 1) // 2, size)[cls.form]
+
+    @cached_property
+    def size(self) -> int:
+        """The number of values summed for each row."""
+        width = self.state.shape[1]
+        return next(n for n in range(width) if 1 + 2 * n + self._spreads(n) == width)
 
     @classmethod
     def _about_means(
@@ -135,12 +155,12 @@ class Means(Tally):
         weights: np.ndarray | None,
     ) -> Self:
         size = points.shape[1]
-        spreads = (0, size, size * (size + 1) // 2, size)[cls.form]
+        spreads = cls._spreads(size)
         state = np.zeros((groups, 1 + 2 * size + spreads))
         _add_means(codes, points, shifts, weights, state)
         if spreads:
             _add_spreads(codes, points, shifts, weights, cls.form, state)
-        return cls(state, size)
+        return cls(state)
 
     @classmethod
     def of(
@@ -153,17 +173,18 @@ class Means(Tally):
         """The means, and the spreads about them."""
         return cls._about_means(codes, groups, values, None, weights)
 
-    def pooled(self, codes: np.ndarray, groups: int) -> Self:
+    @classmethod
+    def pool(cls, codes: np.ndarray, groups: int, state: np.ndarray) -> np.ndarray:
         """The spreads between the groups' means, plus those within them."""
-        parts = self.origin.copy(), self.offset.copy(), self.weight.copy()
-        pooled, at = self._about_means(codes, groups, *parts), 1 + 2 * self.size
-        within = _totals(codes, groups, self.state[:, at:].copy(), None)
-        pooled.state[:, at:] += within[:, 1:]
+        parts = cls(state)
+        means = parts.origin.copy(), parts.offset.copy(), parts.weight.copy()
+        pooled, at = cls._about_means(codes, groups, *means).state, 1 + 2 * parts.size
+        pooled[:, at:] += sum_rows(codes, groups, state[:, at:].copy())
         return pooled
 
     @property
     def origin(self) -> np.ndarray:
-        """One row of each group."""
+        """The values of one of each group's rows, from which the rest are measured."""
         return self.state[:, 1 : 1 + self.size]
 
     @property
@@ -215,6 +236,7 @@ def _totals(
 
 @ordered_kernel
 def _agreed(codes: np.ndarray, groups: int, trials: np.ndarray) -> np.ndarray:
+    """The trials that all of a group's rows have, or NaN if they differ."""
     out = np.full(groups, -1.0)
     for r in range(len(codes)):
         known = out[codes[r]]
@@ -255,6 +277,7 @@ def _add_spreads(
     form: int,
     state: np.ndarray,
 ) -> None:
+    """Add each row's weighted deviation from its group's mean, in the given form."""
     size = points.shape[1]
     errors = np.empty(size)
     for r in range(len(codes)):
@@ -267,7 +290,7 @@ def _add_spreads(
             if form == _LOG_GAPS:
                 # u - log(1 + u), by its series where the two would cancel
                 u = error / (origin + offset)
-                if abs(u) < 1e-3:
+                if abs(u) < _SERIES_BELOW:
                     term = u * u * (1 / 2 - u * (1 / 3 - u * (1 / 4 - u / 5)))
                 else:
                     term = u - math.log((points[r, j] + shift) / (origin + offset))
