@@ -25,6 +25,8 @@ from fastglm.sources.column_types import is_text
 
 # Batches are joined until they hold this many values, so that a group has several rows.
 _RUN_VALUES = 2**19
+# Under a small budget runs are shorter, as each value may become a group of this size.
+_GROUP_BYTES = 64
 # The columns whose values an error shows.
 _MOST_SHOWN = 9
 
@@ -109,7 +111,8 @@ class SummingPass:
         self, layout: VariableLayout, allowance: float, batches: Iterator[Batch]
     ) -> Summed:
         summed = Summed(Aggregator(allowance, self.sufficient.pool))
-        for run in _runs(self._read(batch, layout, summed) for batch in batches):
+        checked = (self._read(batch, layout, summed) for batch in batches)
+        for run in _runs(checked, min(_RUN_VALUES, allowance / _GROUP_BYTES)):
             codes, groups, keys = group(run.keys, len(run.values))
             # Text is widened, since all the keys together may pass 2 GB.
             keys = tuple(
@@ -145,13 +148,13 @@ class SummingPass:
         return _Observations(keys, values, layout.weight(reading.rows))
 
 
-def _runs(batches: Iterator[_Observations]) -> Iterator[_Observations]:
-    """The same rows, in runs of at least `_RUN_VALUES` values, but for the last."""
+def _runs(batches: Iterator[_Observations], least: float) -> Iterator[_Observations]:
+    """The same rows, in runs of at least `least` values, but for the last."""
     waiting: list[_Observations] = []
     for batch in batches:
         if len(batch.values):
             waiting.append(batch)
-        if sum(rows.values.size for rows in waiting) >= _RUN_VALUES:
+        if sum(rows.values.size for rows in waiting) >= least:
             run, waiting = _joined(waiting), []
             yield run
     if waiting:
