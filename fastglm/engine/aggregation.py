@@ -45,6 +45,13 @@ class Aggregator:
         self._bytes = self._groups = self.at_least = 0
         self._compact = True  # no key is held twice
 
+    @classmethod
+    def of(cls, table: GroupSums, allowance: float) -> "Aggregator":
+        """An aggregator of plain sums that starts with one table."""
+        aggregator = cls(allowance)
+        aggregator.add(table)
+        return aggregator
+
     def emptied(self) -> "Aggregator":
         """A new aggregator with the same allowance and reducer."""
         return Aggregator(self._allowance, self._reducer)
