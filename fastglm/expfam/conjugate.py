@@ -38,7 +38,7 @@ def evidence(
 
 
 def update(kind: type[Distribution], stats: Any, prior: Any) -> Parameters:
-    """The stack of each group's posterior."""
+    """Each group's posterior, in one record whose parameters have an axis of groups."""
     if kind not in PRIORS:
         raise ArgumentError(
             f"fastglm has no conjugate prior for {kind.__name__}. Use mle()."
@@ -70,11 +70,13 @@ def _normal_wishart(
 ) -> NormalWishart:
     weight, count = stats.weight, prior.count + stats.weight
     shift = (stats.origin - prior.mean) + stats.offset
-    doubt = (prior.count / count)[:, None]
-    spread = matrices.from_lower(stats.spread) + matrices.outer(shift, doubt * shift)
+    prior_share = (prior.count / count)[:, None]
+    spread = matrices.from_lower(stats.spread) + matrices.outer(
+        shift, prior_share * shift
+    )
     before = matrices.inverse(np.atleast_2d(prior.scale))
     scale = matrices.inverse(before + weight[:, None, None] * spread)
-    mean = stats.origin + (stats.offset - doubt * shift)
+    mean = stats.origin + (stats.offset - prior_share * shift)
     if plain:
         mean, scale = mean[:, 0], scale[:, 0, 0]
     return NormalWishart._of(mean, count, prior.df + weight, scale)

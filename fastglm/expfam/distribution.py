@@ -91,7 +91,7 @@ class Distribution(Parameters):
 
     @classmethod
     def _mle(cls, stats: Any) -> Self:
-        """The stack of each group's estimate, with NaN for what has none."""
+        """Each group's maximum-likelihood estimate, stacked, with NaN where none exists."""
         raise NotImplementedError
 
     @classmethod
@@ -129,7 +129,7 @@ class Distribution(Parameters):
         """The distribution of `x - location`."""
         return self
 
-    # What follows
+    # What follows from the natural form, for every distribution
 
     def log_partition(self) -> float:
         """`A(eta)`, which makes the density integrate to one."""

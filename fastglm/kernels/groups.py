@@ -116,7 +116,10 @@ def _look_up(
     codes: np.ndarray,
     firsts: np.ndarray,
 ) -> int:
-    """Linear probing. A slot holds its key's code plus one, or 0 while it is free."""
+    """The loop of `_number`: linear probing or, with a `shift` of 0, direct indexing.
+
+    A slot holds its key's code plus one, or 0 while it is free.
+    """
     mask, one, new = np.uint64(len(table) - 1), np.uint64(1), 0
     for r in range(len(keys)):
         key = keys[r]
@@ -177,13 +180,7 @@ class GroupSums:
 
     def partitioned(self, count: int) -> list["GroupSums"]:
         """`count` tables, of which a key's value alone decides the one that holds it."""
-        # A time hashes as its ticks, since not every type of time has a hash.
-        hashes = (
-            hash_values(
-                wrap(values(c), valid(c)) if pa.types.is_temporal(c.type) else c
-            )
-            for c in self.keys
-        )
+        hashes = map(hash_values, self.keys)
         indices, starts = partition(reduce(mix, hashes), count)
         order = scattered(np.arange(len(self)), indices)
         return [self.take(run) for run in np.split(order, starts[1:-1])]

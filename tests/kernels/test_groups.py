@@ -18,7 +18,7 @@ KEYS = [
     pa.array([False, True, None]),
     pa.array([-0.0, 0.0, None, 1e300]),
     pa.array([dt.date(1960, 1, 1), dt.date(2024, 2, 29)]),
-    pa.array([dt.time(1), dt.time(2), None]),
+    pa.array([1, 2, None], pa.timestamp("ns", "UTC")),
 ]
 
 
