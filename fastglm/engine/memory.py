@@ -46,14 +46,15 @@ def free_memory(threads: int = 1) -> int:
 
 def _address_space_rooms(threads: int) -> Iterator[int]:
     import psutil
+    import pyarrow as pa
 
     process = psutil.Process()
-    used = process.memory_info()
     reserved = LIBRARY_ADDRESS_BYTES + threads * THREAD_ADDRESS_BYTES
-    for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+    for kind, counted in (psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data"):
         limit, _ = process.rlimit(kind)
         if limit != psutil.RLIM_INFINITY:
-            yield limit - taken - reserved
+            pa.allocate_buffer(1)  # Arrow's allocator maps a gigabyte on its first use
+            yield limit - getattr(process.memory_info(), counted) - reserved
 
 
 def _cgroup_rooms() -> Iterator[int]:

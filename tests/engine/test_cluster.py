@@ -1,22 +1,27 @@
 """Fits on worker processes: the same answers, faults survived, and nothing left."""
 
 import os
+import pickle
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from traceback import format_exception
 
 import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
+from pyarrow.fs import S3FileSystem
 
 import fastglm
 from fastglm.engine import Engine, connect, spill
-from fastglm.engine.executor import TaskInput
+from fastglm.engine.executor import TaskInput, Together, release
 from fastglm.passes.sweep import Sweeper
 from fastglm.sources import chunks
 
-FORMULA = "y ~ x + g"
+FORMULA, PENALISED = "y ~ x + g", "y ~ x + firm + noise"
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +67,8 @@ def frame():
     x, firm = rng.normal(size=28_000), rng.integers(40, size=28_000)
     y = rng.poisson(np.exp(x / 3 + firm / 80))
     g = np.sort(rng.choice(list("abcd"), 28_000))
-    return pd.DataFrame({"y": y, "x": x, "g": g, "firm": firm, "id": range(28_000)})
+    columns = {"y": y, "x": x, "g": g, "firm": firm, "id": range(28_000)}
+    return pd.DataFrame(columns | {"noise": rng.normal(size=28_000)})
 
 
 @pytest.fixture
@@ -193,6 +199,142 @@ def test_the_bar_does_not_disturb_a_cluster(client, lake, frame):
 def test_a_task_error_is_not_taken_for_a_cluster_failure(client):
     with Engine() as engine, pytest.raises(ZeroDivisionError):
         engine.reduce(lambda x: 1 / x, [TaskInput(0), TaskInput(1)], sum)
+
+
+@contextmanager
+def counted_tasks(client):
+    """Yield a list that gets the number of tasks in each graph that is submitted."""
+    counts, get = [], client.get
+
+    def counting(graph, *arguments, **options):
+        counts.append(len(graph))
+        return get(graph, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "get", counting)
+        yield counts
+
+
+def joined(lists):
+    return [*chain(*lists)]
+
+
+def keep_numbers(engine, count):
+    inputs = [TaskInput(number, 100) for number in range(count)]
+    _, kept = engine.hold(lambda number: (number, 0), inputs, sum)
+    return [TaskInput(value, 100) for value in kept]
+
+
+@pytest.mark.parametrize("ballast", [0, 2**22], ids=["copied", "shared"])
+def test_a_sum_over_kept_values_takes_two_tasks_a_thread_at_most(client, ballast):
+    padding = bytes(ballast)
+    with Engine() as engine:
+        kept = keep_numbers(engine, 37)
+        with counted_tasks(client) as counts:
+            found = engine.reduce(
+                lambda x: [x, padding][:1], kept, joined, any_order=True
+            )
+        assert sorted(found) == list(range(37))
+        assert sum(counts) <= 2 * engine.threads
+        assert engine.reduce(lambda x: [x], kept, joined) == list(range(37))
+
+
+def test_detached_values_outlive_their_engine_and_a_worker(client):
+    with Engine() as first:
+        kept = keep_numbers(first, 6)
+        first.detach(each.value for each in kept)
+    os.kill(max(client.run(os.getpid).values()), signal.SIGKILL)
+    with Engine() as second:
+        assert second.reaches(kept[0].value)
+        assert not Engine(local=True).reaches(kept[0].value)
+        pairs = [TaskInput(Together(each.value, 10)) for each in kept]
+        assert second.reduce(sum, pairs, sum, any_order=True) == 75
+        release(each.value for each in kept)
+
+
+def assert_lasso_optimum(coef, frame, alpha):
+    """The Karush-Kuhn-Tucker conditions of a Poisson lasso on numbers."""
+    X = frame[["x", "firm", "noise"]]
+    residual = frame.y - np.exp(coef["Intercept"] + X @ coef[X.columns])
+    gradient, signs = X.T @ residual / len(X), np.sign(coef[X.columns])
+    assert residual.mean() == pytest.approx(0, abs=1e-6)
+    np.testing.assert_allclose(
+        gradient[signs != 0], alpha * signs[signs != 0], atol=5e-5
+    )
+    assert (gradient[signs == 0].abs() <= alpha).all()
+
+
+@pytest.mark.parametrize("memory", [None, "1MB"])
+def test_a_penalised_fit(client, lake, frame, memory):
+    model = fit(lake, PENALISED, penalty=fastglm.Lasso(0.05), memory=memory)
+    assert model.coef["noise"] == 0
+    assert_lasso_optimum(model.coef, frame, 0.05)
+
+
+@pytest.mark.parametrize("memory", [None, "1MB"])
+def test_a_cross_validated_path(client, lake, frame, memory):
+    alphas = [1.0, 0.05, 1e-4]
+    path = fastglm.fit_path(
+        PENALISED, lake, family="poisson", alphas=alphas, folds=3, memory=memory
+    )
+    for alpha, (_, coef) in zip(alphas, path.coef.items(), strict=True):
+        assert_lasso_optimum(coef, frame, alpha)
+    assert path.best.coef["x"] > 0.2
+
+
+def test_storage_options_stay_secret(client, frame, tmp_path, caplog, monkeypatch):
+    """In task names and their text, logs, the saved model, and a worker's error."""
+    moto = pytest.importorskip("moto.server")
+    monkeypatch.setattr(chunks, "LONE_CHUNK_ROWS", 5_000)
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    secret, endpoint = (
+        "dummy-secret-value",
+        "http://{}:{}".format(*server.get_host_and_port()),
+    )
+    store = S3FileSystem(
+        access_key="dummy",
+        secret_key=secret,
+        endpoint_override=endpoint,
+        region="us-east-1",
+        allow_bucket_creation=True,
+    )
+    options = {
+        "key": "dummy",
+        "secret": secret,
+        "endpoint_url": endpoint,
+        "region": "us-east-1",
+    }
+    shown, get = [], client.get
+
+    def recording(graph, *arguments, **settings):
+        shown.append(repr(graph))
+        return get(graph, *arguments, **settings)
+
+    def vanishing(*arguments, **settings):
+        store.delete_dir_contents("private")
+        return recording(*arguments, **settings)
+
+    try:
+        store.create_dir("private")
+        for at in range(4):
+            rows = frame[7000 * at : 7000 * (at + 1)]
+            rows.to_parquet(f"private/part-{at}.parquet", filesystem=store)
+        data = fastglm.dataset("s3://private", storage_options=options)
+        monkeypatch.setattr(client, "get", recording)
+        model = fit(data)
+        monkeypatch.setattr(client, "get", vanishing)
+        with pytest.raises(fastglm.DataError, match="part-") as caught:
+            fit(data)
+    finally:
+        server.stop()
+    assert_exact(model, frame)
+    model.save(tmp_path / "model.json")
+    shown += [(tmp_path / "model.json").read_text(), *format_exception(caught.value)]
+    shown += [repr(client.get_worker_logs()), repr(client.get_scheduler_logs())]
+    shown += [repr(client.get_events()), caplog.text, repr(pickle.dumps(model))]
+    assert "fastglm-pass" in shown[0]
+    assert not [text for text in shown if secret in text]
 
 
 def test_a_killed_worker_changes_nothing_and_leaves_no_file(

@@ -1,14 +1,15 @@
 """The local engine, its progress bar and its temporary files."""
 
 import pickle
+from itertools import chain
 
 import dask
 import numpy as np
 import pytest
 
 import fastglm
-from fastglm.engine import Engine, parse_memory, progress, spill
-from fastglm.engine.executor import TaskInput
+from fastglm.engine import Engine, progress, spill
+from fastglm.engine.executor import TaskInput, Together
 from fastglm.engine.spill import SpillFile
 
 
@@ -42,10 +43,11 @@ def test_the_bar_stays_out_of_pipes_unless_asked_for(capsys, monkeypatch, shown)
     assert ("Pass 7" in err and "1.20k" in err) if shown else not err
 
 
-@pytest.mark.parametrize("memory", ["lots", "", -1, 0, float("nan"), [1]])
-def test_a_bad_budget_is_named(memory):
-    with pytest.raises(fastglm.Error, match="memory is a size"):
-        parse_memory(memory)
+@pytest.mark.parametrize("count", [1, 2])
+def test_values_that_belong_together_arrive_as_a_tuple(count):
+    inputs = [TaskInput(Together("a", [at])) for at in range(count)]
+    found = Engine().reduce(lambda pair: [pair], inputs, lambda lists: [*chain(*lists)])
+    assert found == [("a", [at]) for at in range(count)]
 
 
 def test_a_spill_file_travels_with_its_items_and_takes_its_file_along(tmp_path):
