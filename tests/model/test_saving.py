@@ -105,7 +105,7 @@ def test_any_changed_digit_or_cut_is_refused(tmp_path):
         (b"PAR1" * 99, "not a fastglm model"),
         (b'{"a": 1}', "not a fastglm model"),
         (b'{"a":' * 100_000, "damaged"),
-        (b'{"format": "fastglm.model", "version": 2}', "version 2.*Upgrade"),
+        (b'{"format": "fastglm.model", "version": 3}', "version 3.*Upgrade"),
         (b'{"format": "fastglm.model", "version": 1}', "lacks 'checksum'"),
     ],
     ids=["parquet", "other", "deep", "later", "bare"],

@@ -18,7 +18,7 @@ from fastglm.model.caveats import warn_about_rows
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.checking.effects import number_axes
-from fastglm.model.checking.groups import Groups, listed
+from fastglm.model.checking.groups import SumsByValue, listed
 from fastglm.model.checking.measuring import (
     ROUNDING_BITS,
     Measured,
@@ -241,7 +241,7 @@ def _calibration(bins: Bins, decode: Decode) -> pd.DataFrame:
     return _ranked(bins.joined(edges.searchsorted(rates)), decode)
 
 
-def _by(name: str, groups: Groups, classes: list[Any]) -> pd.DataFrame:
+def _by(name: str, groups: SumsByValue, classes: list[Any]) -> pd.DataFrame:
     index, (rows, exposure, *totals) = listed(groups)
     rows = rows.astype(int) if (rows == np.rint(rows)).all() else rows
     tables = [

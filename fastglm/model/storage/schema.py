@@ -1,0 +1,168 @@
+"""A model's file as a whole. docs/deploying.md describes each field."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, field
+
+from fastglm.design.formula import Formula, Term
+from fastglm.design.layout import BINNED, Inputs, VariableLayout
+from fastglm.design.levels import Factor
+from fastglm.design.matrix import Design
+from fastglm.design.terms import MAX_DEGREE
+from fastglm.expressions import Kind
+from fastglm.model.state import History, State, Statistics
+from fastglm.model.storage import parts
+from fastglm.model.storage.consistency import check_design, check_state, expect
+from fastglm.model.storage.parts import Floats, Index, Saved, SavedKey, SavedVariable
+
+
+class SavedFormula(Saved):
+    """The formula's parts, so that a file needs neither the columns that `.` stood for
+    nor the grammar of the version that wrote it. Each term names its `variables`.
+    """
+
+    text: str
+    response: Annotated[tuple[SavedVariable, ...], Meta(min_length=1)]
+    intercept: bool
+    variables: tuple[SavedVariable, ...]
+    terms: list[Annotated[list[str], Meta(min_length=1, max_length=MAX_DEGREE)]]
+    offsets: tuple[SavedVariable, ...]
+    absorbed: tuple[SavedKey, ...]
+
+    def restore(self, **changes: Any) -> Formula:
+        fields = super().restore()
+        known = {variable.name: variable for variable in fields.pop("variables")}
+        terms = (Term(":".join(t), tuple(known[n] for n in t)) for t in self.terms)
+        return Formula(**fields | {"terms": tuple(terms)})
+
+
+class SavedFactor(Saved):
+    name: str
+    labels: parts.SavedLabels
+    pooled: bool
+    reference: Index
+    rows: Floats
+    exposure: Floats
+
+
+class SavedSeparation(Saved):
+    places: list[Index]
+    limits: list[float]
+
+    def restore(self, **changes: Any) -> dict[int, float]:
+        return dict(zip(self.places, self.limits, strict=True))
+
+
+class SavedModel(Saved):
+    """`layout` and `estimates` follow from the rest, and are there for other readers."""
+
+    formula: SavedFormula
+    family: dict[str, Any]
+    weights: SavedVariable | None
+    freq_weights: SavedVariable | None
+    cluster: tuple[SavedKey, ...]
+    fold_by: SavedKey | None
+    kinds: dict[str, Kind]
+    quantiles: dict[str, tuple[float, ...]]
+    factors: tuple[SavedFactor, ...]
+    curves: dict[str, parts.SavedCurve]
+    every_level: bool
+    layout: dict[str, Any]
+    estimates: Floats
+    predictor: parts.SavedPredictor
+    aliased: tuple[Index, ...]
+    separated: SavedSeparation
+    penalty: parts.SavedPenalty | None
+    statistics: Statistics
+    history: History
+    covariance: parts.SavedCovariance | None
+    zones: dict[str, str] = field(default_factory=dict)
+    free_terms: tuple[Index, ...] = ()
+    null_space: Floats = field(default_factory=lambda: Floats(0))
+
+
+# These are saved under the names that they have in `State`.
+_STATE_FIELDS = (
+    *("zones", "predictor", "aliased", "separated", "null_space", "penalty"),
+    *("statistics", "history", "covariance"),
+)
+
+
+def write_state(state: State) -> dict[str, Any]:
+    """The fields of a `SavedModel`, as JSON values."""
+    design, inputs = state.design, state.design.layout.inputs
+    terms = [[v.name for v in term.variables] for term in design.formula.terms]
+    learned = SavedFactor.__struct_fields__[1:]
+    fields = {
+        "formula": vars(design.formula)
+        | {"variables": inputs.predictors, "terms": terms},
+        "family": inputs.family,
+        "weights": inputs.weights,
+        "freq_weights": inputs.frequencies,
+        "cluster": inputs.clusters,
+        "fold_by": inputs.fold_by,
+        "kinds": design.layout.kinds,
+        "quantiles": design.layout.breaks,
+        "factors": [
+            {"name": f.variable.name} | {name: getattr(f, name) for name in learned}
+            for f in design.factors
+        ],
+        "curves": design.curves,
+        "every_level": design.every_level,
+        "free_terms": design.free_terms,
+        "layout": _columns(design),
+        "estimates": state.estimates,
+    }
+    fields |= {name: getattr(state, name) for name in _STATE_FIELDS}
+    fields |= {
+        "separated": {
+            "places": [*state.separated],
+            "limits": [*state.separated.values()],
+        },
+        "statistics": {name: float(v) for name, v in vars(state.statistics).items()},
+        "history": vars(state.history),
+    }
+    return parts.written(fields)
+
+
+def read_state(fields: dict[str, Any]) -> State:
+    """The inverse of `write_state`, with everything checked."""
+    # Without `strict`, msgspec reads "nan", "inf" and "-inf" as floats.
+    saved = msgspec.convert(fields, SavedModel, strict=False, dec_hook=parts.read_array)
+    found = saved.restore()
+    state = State(_read_design(found), **{name: found[name] for name in _STATE_FIELDS})
+    check_state(state)
+    return state
+
+
+def _read_design(found: dict[str, Any]) -> Design:
+    others = (found[name] for name in ("weights", "freq_weights", "cluster", "fold_by"))
+    inputs = Inputs(found["formula"], parts.restore_family(found["family"]), *others)
+    layout, factors = VariableLayout(inputs, found["kinds"], found["quantiles"]), []
+    names = [fields.pop("name") for fields in found["factors"]]
+    expect(names == [v.name for v in layout.factors], "a factor is missing or extra")
+    for variable, fields in zip(layout.factors, found["factors"]):
+        if variable.transform in BINNED:
+            fields["breaks"] = layout.breaks.get(variable.name, variable.breaks)
+        factors.append(Factor(variable, **fields))
+    coding = found["every_level"], found["free_terms"]
+    design = Design(layout, tuple(factors), found["curves"], *coding)
+    check_design(design)
+    expect(found["layout"] == _columns(design), "its layout is not that of its formula")
+    return design
+
+
+def _columns(design: Design) -> dict[str, Any]:
+    """Which of the predictor's columns belong to what."""
+    products = [
+        {
+            "variables": [variable.name for variable, _ in product.piece]
+            or [design.factors[product.factors[0]].variable.name],
+            "start": product.start,
+            "size": product.size,
+        }
+        for product in design.products
+    ]
+    names, indices, _ = design.columns
+    return {"products": products, "names": names, "places": indices.tolist()}
