@@ -227,14 +227,15 @@ class Model:
 
         return hypotheses.term_tests(self.state)
 
-    def lr_test(self, other: "Model") -> "pd.Series":
+    def lr_test(self, other: "Model", *, assume_nested: bool = False) -> "pd.Series":
         """The likelihood-ratio test against a nested model, fitted to the same rows.
 
-        Where the dispersion is estimated, it is an F test.
+        Where the dispersion is estimated, it is an F test. Models whose terms do not
+        show that they are nested are refused, unless `assume_nested` vouches for them.
         """
         from fastglm.model.inference import hypotheses
 
-        return hypotheses.likelihood_ratio(self.state, other.state)
+        return hypotheses.likelihood_ratio(self.state, other.state, assume_nested)
 
     def with_cov(
         self,

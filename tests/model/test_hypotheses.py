@@ -1,8 +1,13 @@
+from functools import cache
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
 
 import fastglm
+from fastglm.model.inference.nesting import outside
 from tests.fitting.reference import fit, frame, glm, matrix, with_classes
 
 DATA = with_classes(frame(400)).assign(town=lambda d: d.g + d.f.astype(str))
@@ -50,7 +55,23 @@ def test_the_likelihood_ratio_is_chi_square_or_f(family):
         ("I(x * z)", "x * z"),
         ("offset(x)", "x"),
         ("log(f)", "C(f)"),
-        ("g", "town"),
+        ("x", "poly(x, 2)"),
+        ("poly(x, 3)", "bs(x, df=4)"),
+        ("bs(x, df=3)", "poly(x, 4)"),
+        ("cr(x, df=3)", "cr(x, df=5)"),
+        ("poly(x, 2) * g", "bs(x, df=4) * g"),
+        ("x", "I(x + z) + I(x - z)"),
+        ("C(f)", "x + poly(f, 2)"),
+        ("C(x > 0)", "I(x > 0) + z"),
+        ("I(g == 'a')", "g"),
+        ("f * x", "C(f) * scale(x)"),
+        ("g:x", "x + i(g, x, ref='a') + z"),
+        ("C(town, min_count=47)", "town"),
+        ("C(town, min_count=47)", "C(town, min_count=42)"),
+        ("x | g", "x | g^f"),
+        ("g * C(f)", "x | g^f"),
+        ("x | g", "x + g + z"),
+        ("cut(f, [-1, 1, 9])", "C(f)"),
         ("g + x", "g * x"),
         ("x", "g:x"),
         ("qcut(x, 2)", "qcut(x, 4)"),
@@ -78,6 +99,20 @@ def test_nested_models_may_be_spelled_differently(small, large):
         ("z", "x + qcut(z, 4)"),
         ("g:z", "x + g + z + w"),
         ("z + offset(w)", "x + z"),
+        ("g", "town"),
+        ("g", "C(f)"),
+        ("x | g", "x | town"),
+        ("x", "I(x + z) + w"),
+        ("C(f)", "f + x + z + w + o"),
+        ("f", "C(f, min_count=1000) + x + z"),
+        ("C(f)", "cut(f, [-1, 1, 9]) + x + z + w"),
+        ("poly(x, 2)", "cr(x, df=5)"),
+        ("cr(x, df=4)", "cr(x, df=5)"),
+        ("1", "0 + bs(x, df=4)"),
+        ("0 + x", "0 + scale(x) + z"),
+        ("x", "i(g, x, ref='a')"),
+        ("I(f >= 1)", "cut(f, [-1, 1, 9]) + x"),
+        ("I(x > 0.3)", "cut(x, [-1, 0, 0.5, 1])"),
     ],
 )
 def test_models_that_are_not_nested_are_refused(small, large):
@@ -102,3 +137,50 @@ def test_other_rows_responses_weights_or_families_are_refused():
     one, other = (fit(f, DATA, family="multinomial") for f in ("g ~ x", "k ~ x + z"))
     with pytest.raises(fastglm.DataError, match="responses"):
         one.lr_test(other)
+
+
+def test_a_user_can_vouch_for_nesting_that_only_the_rows_show():
+    few, many = (fit(f"y ~ {t}", DATA, family="poisson") for t in ("g", "town"))
+    test = few.lr_test(many, assume_nested=True)
+    assert test.statistic == pytest.approx(few.deviance - many.deviance)
+    worse = fit("x ~ g", DATA), fit("x ~ I(x > 0)", DATA)
+    with pytest.raises(fastglm.FormulaError, match="at least as well"):
+        worse[0].lr_test(worse[1], assume_nested=True)
+
+
+TERMS = [
+    *("x", "z", "f", "g", "C(f)", "I(x + z)", "I(x ** 2)", "I(x > 0)", "scale(x)"),
+    *("poly(x, 2)", "bs(x, df=4)", "cr(x, df=3)", "cr(x, df=5)", "poly(f, 2)", "g:x"),
+    *("qcut(x, 2)", "qcut(x, 4)", "cut(x, [-9, 0, 9])", "i(g, x, ref='a')", "f:x"),
+    *("g:bs(x, df=4)", "C(f):scale(x)", "g:C(f)", "g:f", "i(f, ref=1)"),
+]
+TERM_SETS = st.tuples(
+    st.sampled_from("01"), st.sets(st.sampled_from(TERMS), max_size=4)
+)
+
+
+@settings(max_examples=20)
+@given(TERM_SETS)
+def test_terms_shown_to_be_nested_are_reproduced_on_the_rows(terms):
+    right = " + ".join([terms[0], "w", *sorted(terms[1])])
+    large = fit(f"o ~ {right}", DATA)
+    for term in TERMS:
+        small = alone(term)
+        if not outside(small.state.design, large.state.design):
+            fitted = DATA.assign(o=small.predict(DATA))
+            assert fit(f"o ~ {right}", fitted).deviance < 1e-12, term
+
+
+@cache
+def alone(term):
+    return fit(f"y ~ 0 + {term}", DATA)
+
+
+@pytest.mark.parametrize("options", [{}, {"cluster": "town", "family": "poisson"}])
+def test_a_term_is_tested_under_f_where_the_table_uses_t(options):
+    model = fit("y ~ x + g", DATA, **options)
+    tests, df = model.term_tests(), DATA.town.nunique() - 1 if options else 396
+    assert tests.p_value["x"] == pytest.approx(model.table().p_value["x"])
+    assert tests.p_value["g"] == pytest.approx(
+        stats.f.sf(tests.statistic["g"] / 2, 2, df)
+    )

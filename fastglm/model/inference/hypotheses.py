@@ -12,6 +12,9 @@ from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
 from fastglm.solve.cholesky import factorise
 
+# The relative error of two converged deviances, by which the larger model may seem worse.
+DEVIANCE_SLACK = 1e-6
+
 
 def wald_p_value(state: State, statistic: float, df: int) -> float:
     """By chi-square or, where the model's tests use t, by F for `statistic / df`."""
@@ -39,10 +42,16 @@ def term_tests(state: State) -> pd.DataFrame:
     return table.rename_axis("term")
 
 
-def likelihood_ratio(one: State, other: State) -> pd.Series:
+def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series:
     """See `Model.lr_test`."""
     small, large = sorted((one, other), key=lambda state: state.statistics.parameters)
     _check_comparable(small, large)
+    if not assume_nested and (lacking := outside(small.design, large.design)):
+        raise ArgumentError(
+            "The models may not be nested: as far as their terms show, the larger one "
+            f"cannot reproduce {', '.join(lacking)}. If you know that it can, as when each "
+            "town lies in one region, pass assume_nested=True. Otherwise compare their aic."
+        )
     few, many = small.statistics, large.statistics
     df, family = many.parameters - few.parameters, large.predictor.family
     estimated = large.design.layout.inputs.family.auxiliary  # type: ignore[union-attr]
@@ -52,7 +61,7 @@ def likelihood_ratio(one: State, other: State) -> pd.Series:
             "The models have equally many parameters, so neither is nested within the "
             "other. Compare their aic instead."
         )
-    if gain < -1e-6 * (abs(many.deviance) + many.dispersion):
+    if gain < -DEVIANCE_SLACK * (abs(many.deviance) + many.dispersion):
         raise ArgumentError(
             "The models are not nested: the one with more parameters must fit at "
             "least as well. Compare their aic instead."
@@ -85,11 +94,6 @@ def _check_comparable(small: State, large: State) -> None:
             "The models were fitted to different rows, responses or weights "
             f"({counts[0]:,.0f} and {counts[1]:,.0f} observations). Fit both to the "
             "same source, filtered to the rows that are complete for the larger."
-        )
-    if lacking := outside(small.design, large.design):
-        raise ArgumentError(
-            f"The models are not nested: the larger one cannot reproduce "
-            f"{', '.join(lacking)}. Compare their aic instead."
         )
 
 

@@ -1,142 +1,243 @@
-"""Whether one model's terms lie within another's, as far as their designs can tell.
+"""A proof, from their designs alone, that one model's columns lie within another's span.
 
-Each term is multiplied out into parts: a product of atoms, within the cells of some
-factors. An atom is an expression that is no polynomial, or a spline's knot.
+Each term is written as parts: a polynomial, times any function of some factors' cells.
+The proof can fail for models that are nested, since only the rows could show that towns
+lie within regions. It never succeeds for models that are not.
 """
 
-import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from functools import reduce
+from itertools import product
 from typing import NamedTuple
 
-from fastglm.design.formula import Variable
-from fastglm.design.layout import ABSORBED, BINNED
+from fastglm.design.curves import Curve
+from fastglm.design.formula import Term, Variable
+from fastglm.design.layout import ABSORBED
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
-from fastglm.expressions import Call, Column, Expr, Literal, columns
+from fastglm.expressions import Call, Expr, Literal, columns, kind_of
+from fastglm.model.inference.polynomials import (
+    MOST_POWER,
+    Polynomial,
+    Span,
+    add,
+    atom,
+    constant,
+    expand,
+    multiply,
+    power,
+    value_of,
+)
 
-# An expression with more products than this, or a higher power, stays one atom.
-_MOST_PRODUCTS, _MOST_POWER = 64, 25
-
-Monomial = frozenset[tuple[Expr, int]]
-_ONE: Monomial = frozenset()
+# Two fits can differ by rounding in the same quantile, so knots agree to these digits.
+KNOT_DIGITS = 13
+Cells = tuple[Factor, ...]
 
 
 class _Part(NamedTuple):
-    monomial: Monomial
-    factors: tuple[Factor, ...] = ()
+    polynomial: Polynomial
+    cells: Cells = ()
 
 
-def _atom(expr: Expr) -> set[Monomial]:
-    return {frozenset({(expr, 1)})}
+def _rounded(values: Iterable[float]) -> list[float]:
+    return [float(f"{value:.{KNOT_DIGITS}g}") for value in values]
 
 
-def _times(left: set[Monomial], right: set[Monomial]) -> set[Monomial]:
-    products = (Counter(dict(a)) + Counter(dict(b)) for a in left for b in right)
-    return {frozenset(product.items()) for product in products}
+# What each term spans
 
 
-def _monomials(expr: Expr) -> set[Monomial]:
-    """The products in an expression once it is multiplied out."""
-    if not columns(expr):
-        return {_ONE}
-    if not isinstance(expr, Call):
-        return _atom(expr)
-    name, last, found = expr.name, expr.args[-1], _atom(expr)
-    if name in ("+", "-", "neg", "I"):
-        found = set().union(*map(_monomials, expr.args))
-    elif name == "*" or (name == "/" and not columns(last)):
-        found = reduce(_times, map(_monomials, expr.args))
-    elif name == "**" and isinstance(last, Literal):
-        base = _monomials(expr.args[0])
-        if last.value in range(1, _MOST_POWER + 1 if len(base) <= 2 else 3):
-            found = reduce(_times, [base] * int(last.value))
-    return found if len(found) <= _MOST_PRODUCTS else _atom(expr)
+def _spline_basis(variable: Variable, x: Polynomial, curve: Curve) -> list[Polynomial]:
+    """The truncated power basis, on the range fitted.
+
+    `bs` leaves out its first column, so it spans the splines that are zero at the lowest
+    knot. For `cr`, see Hastie, Tibshirani and Friedman (2009), equations 5.4 and 5.5.
+    """
+    natural = variable.transform == "cr"
+    knots = _rounded(curve.starts[1:] if natural else curve.starts)
+    above_low = add(x, constant(knots[0]), -1)
+    cubics = [power(above_low, 3)]
+    cubics += [atom(Call("knot", (variable.expr, Literal(k)))) for k in knots[1:]]
+    if not natural:
+        return [above_low, power(above_low, 2), *cubics]
+    high = Fraction(knots[-1])
+    scaled = [
+        add({}, cubic, 1 / (high - Fraction(knot)))
+        for cubic, knot in zip(cubics, knots[:-1])
+        if knot < high
+    ]
+    return [constant(1), x, *(add(cubic, scaled[-1], -1) for cubic in scaled[:-1])]
 
 
-def _spanned(design: Design, variable: Variable) -> set[Monomial]:
-    """The products that a variable's numbers span."""
+def _basis(design: Design, variable: Variable) -> list[Polynomial]:
+    """Polynomials that span what a variable's numbers do."""
     if variable.name in design.layout.factor_rows:
-        return {_ONE} if variable.times is None else _monomials(variable.times)
-    own, transform = _monomials(variable.expr), variable.transform
-    if transform is None:
-        return own
-    degree = {"bs": 3, "poly": variable.size}.get(transform) or 1
-    base = own if len(own) <= 2 else _atom(variable.expr)
-    found = reduce(_times, [base | {_ONE}] * degree)
-    starts = design.curves[variable.name].starts
-    for knot in starts[2:-1] if transform == "cr" else starts[1:]:
-        found |= _atom(Call("knot", (variable.expr, Literal(f"{knot:.12g}"))))
-    return found
+        return [constant(1) if variable.times is None else expand(variable.times)]
+    x = expand(variable.expr)
+    if variable.transform is None:
+        return [x]
+    x = x if len(x) <= 2 else atom(variable.expr)
+    if variable.transform in ("bs", "cr"):
+        return _spline_basis(variable, x, design.curves[variable.name])
+    # Each power loses its mean over the rows, a number that is not known here.
+    return [
+        add(power(x, n), atom(Call("mean", (Literal(f"{variable.expr} {n}"),))), -1)
+        for n in range(1, (variable.size or 1) + 1)
+    ]
 
 
-def _parts(design: Design) -> dict[str, list[_Part]]:
-    """The parts of the intercept, of each term and of each absorbed effect, by name."""
-    found = {"the intercept": [_Part(_ONE)]} if design.constant else {}
-    indices = design.layout.factor_rows
-    for term in design.formula.terms:
-        names = (variable.name for variable in term.variables)
-        factors = tuple(design.factors[indices[n]] for n in names if n in indices)
-        products = reduce(_times, (_spanned(design, v) for v in term.variables))
-        found[term.name] = [_Part(monomial, factors) for monomial in products]
-    for factor in design.factors:
-        if factor.variable.transform == ABSORBED:
-            found[factor.variable.name] = [_Part(_ONE, (factor,))]
-    return found
-
-
-def _read(factors: Iterable[Factor]) -> set[str]:
-    return {name for factor in factors for name in columns(factor.variable.expr)}
-
-
-def _fixed(expr: Expr, factors: tuple[Factor, ...]) -> bool:
-    """Whether an atom has one value in each cell. Bands can fix only a comparison."""
-    if not isinstance(expr, Call) or expr.name not in ("<", "<=", ">", ">="):
-        factors = tuple(f for f in factors if f.variable.transform not in BINNED)
-    known: set[Expr] = set()
-    for variable in (factor.variable for factor in factors):
-        joint = variable.transform == ABSORBED and isinstance(variable.expr, Call)
-        known |= set(getattr(variable.expr, "args", ()) if joint else [variable.expr])
-    return expr in known or all(Column(name) in known for name in columns(expr))
-
-
-def _refined(factor: Factor, factors: tuple[Factor, ...]) -> bool:
-    """Whether the cells of `factors` may each lie within one level of a factor."""
-    if math.prod(other.size for other in factors) < factor.size:
-        return False
-    for other in factors:
-        if other.variable.name == factor.variable.name:
-            return True
-        same = other.variable.expr == factor.variable.expr
-        if same and factor.breaks and other.breaks:
-            return set(factor.breaks[1:-1]) <= set(other.breaks)
-    if _read([factor]) <= _read(factors):
-        return True
-    # Only the rows could show that towns lie within regions.
-    labels = [f.size for f in factors if f.variable.transform not in BINNED]
-    return max(labels, default=0) > factor.size
-
-
-def _covers(large: _Part, small: _Part) -> bool:
-    few, many = (
-        {pair for pair in part.monomial if not _fixed(pair[0], large.factors)}
-        for part in (small, large)
+def _term_parts(design: Design, term: Term) -> list[_Part]:
+    rows = design.layout.factor_rows
+    cells = tuple(
+        design.factors[rows[v.name]] for v in term.variables if v.name in rows
     )
-    return few == many and all(_refined(f, large.factors) for f in small.factors)
+    bases = (_basis(design, variable) for variable in term.variables)
+    return [_Part(reduce(multiply, choice), cells) for choice in product(*bases)]
+
+
+def _absorbed(design: Design) -> list[Factor]:
+    return [
+        factor for factor in design.factors if factor.variable.transform == ABSORBED
+    ]
+
+
+# What is constant within a cell
+
+
+def _is_constant(expr: Expr, cells: Cells) -> bool:
+    """Whether an expression has one value in each cell."""
+    if not columns(expr):
+        return True
+    for factor in cells:
+        own = factor.variable.expr
+        if factor.breaks:
+            if _compares_with_break(expr, factor):
+                return True
+        elif not factor.pooled:
+            joint = factor.variable.transform == ABSORBED and isinstance(own, Call)
+            if expr == own or (joint and expr in getattr(own, "args", ())):
+                return True
+    return isinstance(expr, Call) and all(_is_constant(e, cells) for e in expr.args)
+
+
+def _compares_with_break(expr: Expr, bands: Factor) -> bool:
+    comparisons = (">", "<=") if bands.variable.right else (">=", "<")
+    if not (isinstance(expr, Call) and expr.name in comparisons):
+        return False
+    inner = (bands.breaks or ())[1:-1]
+    return (
+        expr.args[0] == bands.variable.expr and value_of(expand(expr.args[1])) in inner
+    )
+
+
+def _lies_within(factor: Factor, cells: Cells) -> bool:
+    """Whether each cell holds one level of a factor."""
+    variable = factor.variable
+    if factor.size == 1 or _is_constant(variable.expr, cells):
+        return True
+    for other in cells:
+        if other.variable.expr != variable.expr:
+            continue
+        if factor.breaks and other.breaks and variable.right == other.variable.right:
+            if set(_rounded(factor.breaks[1:-1])) <= set(_rounded(other.breaks[1:-1])):
+                return True
+        elif factor.pooled and other.pooled and set(factor.names) <= set(other.names):
+            return True
+    return False
+
+
+# The proof
+
+
+def _finer(parts: Sequence[_Part], cells: Cells) -> list[_Part]:
+    """The parts each of whose cells lies within one of these."""
+    return [p for p in parts if all(_lies_within(f, p.cells) for f in cells)]
+
+
+class _Space:
+    """The span of a design's columns."""
+
+    def __init__(self, design: Design) -> None:
+        self._parts = [_Part(constant(1), (factor,)) for factor in _absorbed(design)]
+        if design.constant:
+            self._parts.append(_Part(constant(1)))
+        self._spans: dict[Cells, Span] = {}
+        for term in design.formula.terms:  # lower degrees first, to simplify the later
+            for part in _term_parts(design, term):
+                self._include(part)
+
+    def _include(self, part: _Part) -> None:
+        # `i(f, ref=)` leaves out a level, which only the same part without f restores.
+        for factor in part.cells:
+            if factor.variable.transform == "i" and factor.variable.ref is not None:
+                others = tuple(f for f in part.cells if f is not factor)
+                if not self.holds(part._replace(cells=others)):
+                    return
+        self._parts.append(part._replace(polynomial=self._rest(part)))
+        self._spans.clear()
+
+    def _rest(self, part: _Part) -> Polynomial:
+        """A part's polynomial, less the monomials that the space holds singly.
+
+        A part that is one monomial holds that times any function of its cells.
+        """
+        singles = [p for p in self._parts if len(p.polynomial) == 1]
+        held = _finer(singles, part.cells)
+        return {
+            monomial: coefficient
+            for monomial, coefficient in part.polynomial.items()
+            if not any(
+                own <= monomial
+                and all(_is_constant(e, cells) for e, _ in monomial - own)
+                for (own,), cells in held
+            )
+        }
+
+    def holds(self, part: _Part) -> bool:
+        """Whether every function of a part is a combination of the columns."""
+        if not (rest := self._rest(part)):
+            return True
+        if part.cells not in self._spans:
+            finer = _finer(self._parts, part.cells)
+            self._spans[part.cells] = Span(
+                self._rest(p._replace(cells=part.cells)) for p in finer
+            )
+        if rest in self._spans[part.cells]:
+            return True
+        return any(self._holds_as_powers(part, factor) for factor in part.cells)
+
+    def _holds_as_powers(self, part: _Part, factor: Factor) -> bool:
+        """A factor of `n` numbers spans the polynomials of degree `n - 1` in them."""
+        labels = factor.labels
+        numeric = kind_of(labels.type) != "text" and not labels.null_count
+        if factor.breaks or factor.pooled or not numeric or factor.size > MOST_POWER:
+            return False
+        x = expand(factor.variable.expr)
+        others = tuple(f for f in part.cells if f is not factor)
+        return len(x) <= 2 and all(
+            self.holds(_Part(multiply(part.polynomial, power(x, n)), others))
+            for n in range(factor.size)
+        )
 
 
 def outside(small: Design, large: Design) -> list[str]:
-    """The terms of the smaller model, and offsets of either, that the larger lacks."""
-    wanted = _parts(small)
-    offered = _parts(large)
-    few, many = ({v.expr: v.name for v in d.formula.offsets} for d in (small, large))
-    for expr in few.keys() ^ many.keys():
-        wanted[(few | many)[expr]] = [_Part(product) for product in _monomials(expr)]
-    every = [part for parts in offered.values() for part in parts]
-    return [
-        name
-        for name, parts in wanted.items()
-        if name not in offered
-        and not all(any(_covers(other, part) for other in every) for part in parts)
-    ]
+    """The terms and offsets of `small` that `large` cannot be shown to reproduce."""
+    wanted = {
+        term.name: _term_parts(small, term)
+        for term in small.formula.terms
+        if term not in large.formula.terms
+    }
+    for factor in _absorbed(small):
+        wanted[factor.variable.name] = [_Part(constant(1), (factor,))]
+    if small.constant and not large.constant:
+        wanted["the intercept"] = [_Part(constant(1))]
+    few, many = (
+        reduce(add, (expand(v.expr) for v in design.formula.offsets), constant(0))
+        for design in (small, large)
+    )
+    if difference := add(few, many, -1):
+        wanted["the difference in offsets"] = [_Part(difference)]
+    if not wanted:
+        return []
+    space = _Space(large)
+    return [name for name, parts in wanted.items() if not all(map(space.holds, parts))]
