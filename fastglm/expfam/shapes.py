@@ -12,7 +12,9 @@ import numpy as np
 from fastglm.errors import ConvergenceError
 from fastglm.kernels.elementary import exp, log, log1p, stirling_errors
 
+# Newton takes a handful of steps from its start, so this many means a failure.
 _MOST_STEPS = 200
+# Convergence is quadratic, so after a relative step this small only rounding is left.
 _LAST_STEP = 1e-9
 _EULER = 0.5772156649015329
 
