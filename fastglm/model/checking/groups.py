@@ -46,7 +46,6 @@ class Ordered:
 
 # Sums by label, or by a column that has an order.
 SumsByValue = Aggregator | Ordered
-Groups = SumsByValue
 
 
 def _keys(array: pa.Array) -> np.ndarray:
