@@ -9,9 +9,15 @@ import numpy as np
 
 from fastglm.errors import ArgumentError, suggestion
 from fastglm.families.links import LINKS, Link
+from fastglm.families.sql import Sql, SqlPredictors
+from fastglm.kernels.elementary import log
 
 # How far a limit's direction must move a predictor before it counts as moved.
 MOVED = 1e-3
+# Added to a divisor, or under a logarithm, so that 0 / 0 and 0 log 0 are both 0.
+TINY = 1e-307
+# How far inside its range a starting mean is put, if the sample's mean is on the edge.
+_INSIDE = 1e-3
 
 
 class RowTerms(NamedTuple):
@@ -27,6 +33,11 @@ class RowTerms(NamedTuple):
     observed: Callable[[], np.ndarray]
     expected: Callable[[], np.ndarray]
     pearson: Callable[[], np.ndarray] | None = None
+
+
+def pearson_squares(gradient: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """`(y - mu) ** 2 / variance`, which is the squared score over its information."""
+    return gradient * (gradient / (expected + TINY))
 
 
 class Weights(NamedTuple):
@@ -56,6 +67,8 @@ class Family:
     columns: ClassVar[tuple[int, float]] = (1, 1)
     counts_trials: ClassVar[bool] = False
     support: ClassVar[str] = "a number"
+    # Whether the mean, and so each prediction, has a value for every class.
+    is_multiclass: ClassVar[bool] = False
     # Whether the deviance is measured from a saturated model, and so is never negative.
     saturates: ClassVar[bool] = True
     # Whether `df_resid` counts the global parameters: R's betareg does, and glm.nb does not.
@@ -112,6 +125,14 @@ class Family:
         """Whether the loss is quadratic, so that one Newton step ends the fit."""
         return False
 
+    @property
+    def convex(self) -> bool:
+        """Whether the loss is convex in all the parameters, whatever the response.
+
+        Where it is not, a fit may have more than one local optimum.
+        """
+        return False
+
     def accepts(self, link: str) -> bool:
         """Whether the link suits this family. Those onto (0, 1) suit few."""
         return LINKS[link].ends[1] is None
@@ -143,21 +164,65 @@ class Family:
         """
         terms = self.terms(y, eta, auxiliary)
         own = [a * (a + 3) // 2 for a in range(self.predictors)]  # the diagonal
-        kinds = [terms.expected] + [terms.observed] * (self.link != self.canonical_link)
+        kinds = [terms.expected]
+        if self.link != self.canonical_link:
+            kinds.append(terms.observed)
         return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss().sum()
-
-    def mean(self, eta: np.ndarray) -> np.ndarray:
-        """The expected response."""
-        return self.function.mean(eta)
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """Predictors and global parameters that roughly give these moments."""
         low, high = self.bounds
-        inside = np.where(mean > low, mean, low + 1e-3)
-        inside = np.where(inside < high, inside, high - 1e-3)
+        inside = np.where(mean > low, mean, low + _INSIDE)
+        inside = np.where(inside < high, inside, high - _INSIDE)
         eta = self.function.forward(inside)
-        usable = np.isfinite(eta)
-        return np.where(usable, eta, self.function.forward(np.sqrt(variance) + 1e-3))
+        # A Gaussian mean may lie outside the link's range. Its spread is then the scale.
+        fallback = self.function.forward(np.sqrt(variance) + _INSIDE)
+        return np.where(np.isfinite(eta), eta, fallback)
+
+    # The mean, of a family whose global parameters are `fitted`
+
+    def mean(self, eta: np.ndarray) -> np.ndarray:
+        """The expected response: one row, or a row for each class."""
+        return self.function.mean(eta)
+
+    def mean_jacobian(self, eta: np.ndarray) -> np.ndarray:
+        """The mean's derivatives, with the axes (class, predictor, observation)."""
+        return self.function.derivative(eta)[None]
+
+    def mean_hessian_product(self, eta: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        """The derivative of `mean_jacobian` along `vector`, which is shaped as `eta` is."""
+        return (self.function.second_derivative(eta) * vector)[None]
+
+    def inverse_link_sql(self, sql: Sql, eta: str) -> list[str]:
+        """Each row of `mean` in SQL, for one finite predictor."""
+        return [self.function.mean_sql(sql, eta)]
+
+    def mean_sql(self, sql: Sql, predictors: SqlPredictors) -> list[str]:
+        """Each row of `mean` in SQL, at the limits of a separated fit too."""
+        # Each condition comes with the predictor that it stands for; NaN means NULL.
+        conditions: list[tuple[str, float]] = []
+        for (limit,) in predictors.limits:
+            low, high = self.push(np.zeros((1, 2)), np.array([[-1.0, 1.0]]))[0]
+            move = predictors.linear(limit)
+            conditions.append((f"{move} < {sql.number(-MOVED)}", low))
+            conditions.append((f"{move} > {sql.number(MOVED)}", high))
+        conditions += [(test, math.nan) for test in predictors.undefined]
+        if self.function.ends[0] is not None:  # the logarithm of no exposure
+            none = sql.number(-math.inf)
+            conditions += [(f"{x} = {none}", -math.inf) for x in predictors.offsets]
+        tests = [test for test, _ in conditions]
+        means = self.mean(np.array([[eta for _, eta in conditions]]))
+        linear = predictors.linear(predictors.coefficients[0])
+        usual = self.inverse_link_sql(sql, sql.total([linear, *predictors.offsets]))
+        return [
+            sql.case(
+                zip(
+                    tests, ["NULL" if math.isnan(v) else sql.number(v) for v in values]
+                ),
+                otherwise,
+            )
+            for values, otherwise in zip(means, usual)
+        ]
 
     # The likelihood
 
@@ -169,7 +234,8 @@ class Family:
         """The log-likelihood, or NaN where there is none."""
         return math.nan
 
-    # Where that is NaN because counts are not whole, some rows' share at rounded counts.
+    # For counts that are not whole, where `loglik` is NaN: the log-likelihood of some rows
+    # at their rounded counts, if the family has that convention.
     rounded_loglik: ClassVar[Callable[..., float] | None] = None
 
     # Limits, where a mean reaches the edge of its range at an infinite predictor
@@ -221,52 +287,39 @@ class Family:
 
 
 @dataclass(frozen=True)
-class VarianceFamily(Family):
-    """A family given by its variance function and its unit deviance."""
+class PositiveFamily(Family):
+    """A family with a positive mean, whose terms are written as functions of `log(mu)`.
 
-    def variance(self, mu: np.ndarray) -> np.ndarray | float:
-        """The variance at unit dispersion."""
-        raise NotImplementedError
+    On that scale they neither overflow nor cancel. The other links that suit such a family
+    are powers of the mean, and follow by the chain rule.
+    """
 
-    def growth(self, mu: np.ndarray) -> np.ndarray | float:
-        """The derivative of the variance's logarithm."""
-        raise NotImplementedError
-
-    def half_deviance(self, y: np.ndarray, mu: np.ndarray) -> np.ndarray:
-        """The integral of `(t - y) / variance(t)` from `y` to `mu`."""
+    def log_mean_terms(
+        self, y: np.ndarray, log_mu: np.ndarray, auxiliary: np.ndarray
+    ) -> RowTerms:
+        """The `terms` under the log link, for vectors `y` and `log_mu`."""
         raise NotImplementedError
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
-        """The quasi-likelihood's loss and derivatives."""
-        link = self.function
-        mu = link.mean(eta)
-        error, rise, variance = mu - y, link.slope(eta, mu), self.variance(mu)
-        natural = rise is variance or self.quadratic  # the ratio is exactly one
-        ratio = 1.0 if natural else _over(rise, variance)
-        slope = error if natural else error * ratio
-
-        def loss() -> np.ndarray:
-            low = self.bounds[0]
-            if link.ends[0] is None and (mu.min() <= low or np.isnan(rise).any()):
-                return np.full(eta.shape[1], np.nan)
-            return self.half_deviance(y[0], mu[0])
+        """By the chain rule through `log(mu) = log(eta) / power`."""
+        power = self.function.power
+        if not power:
+            return self.log_mean_terms(y[0], eta[0], auxiliary)
+        positive = np.where(eta[0] > 0, eta[0], np.nan)
+        inner = self.log_mean_terms(y[0], log(positive) / power, auxiliary)
+        scale = np.ones((1 + self.auxiliary, len(positive)))
+        scale[0] = 1 / (power * positive)
+        left, right = np.tril_indices(len(scale))
 
         def expected() -> np.ndarray:
-            if natural and not self.quadratic:
-                return np.asarray(rise)
-            return np.multiply(rise, ratio, out=np.empty(eta.shape))
+            return inner.expected() * scale[left] * scale[right]
 
         def observed() -> np.ndarray:
             if self.link == self.canonical_link:
                 return expected()
-            bend = link.bend(eta, mu) - rise * self.growth(mu)
-            return rise * ratio + slope * bend
+            curvature = inner.observed().copy()
+            curvature[0] -= power * inner.gradient[0]
+            return curvature * scale[left] * scale[right]
 
-        return RowTerms(
-            loss, slope, observed, expected, lambda: _over(error * error, variance)[0]
-        )
-
-
-def _over(top: np.ndarray | float, bottom: np.ndarray | float) -> np.ndarray:
-    """A ratio that is 0 where both parts have underflowed to 0."""
-    return np.asarray(top / (bottom + 1e-307))
+        gradient = inner.gradient * scale
+        return RowTerms(inner.loss, gradient, observed, expected, inner.pearson)

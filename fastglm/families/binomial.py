@@ -6,34 +6,31 @@ from typing import ClassVar
 
 import numpy as np
 
-from fastglm.families.base import Family, RowTerms, Weights
+from fastglm.families.base import TINY, Family, RowTerms, Weights, pearson_squares
 from fastglm.families.counts import saturated_poisson, whole
-from fastglm.jit import kernel
-from fastglm.kernels.elementary import log
-
-
-@kernel
-def _mix(
-    y: np.ndarray,
-    log_p: np.ndarray,
-    log_q: np.ndarray,
-    up: np.ndarray,
-    down: np.ndarray,
-    out: np.ndarray,
-) -> bool:
-    """Write the cross-entropy and its slope, and say whether any `y` is a fraction."""
-    loss, slope, fractions = out[0], out[1], 0.0
-    for r in range(len(y)):
-        rest = 1.0 - y[r]
-        loss[r] = -y[r] * log_p[r] - rest * log_q[r]
-        slope[r] = rest * down[r] - y[r] * up[r]
-        fractions += y[r] * rest
-    return fractions > 0.0
+from fastglm.families.links import Tails
+from fastglm.kernels.elementary import exp, log
+from fastglm.kernels.losses import divergence, logistic_derivatives, logistic_loss
 
 
 def x_log_x(x: np.ndarray) -> np.ndarray:
     """`x log x`, which is 0 at 0."""
-    return x * log(x + 1e-307)
+    return x * log(x + TINY)
+
+
+def relative_entropy(shares: np.ndarray, log_p: np.ndarray) -> np.ndarray:
+    """`sum(shares * log(shares / p))` down each column, where both sum to one.
+
+    As a sum of Poisson losses it has no terms that cancel, so it keeps its digits when
+    it is multiplied by a great number of trials.
+    """
+    return divergence(shares, exp(log_p), log_p).sum(axis=0)
+
+
+def _binomial_loss(y: np.ndarray, tails: Tails) -> np.ndarray:
+    if np.any(y * (1 - y)):
+        return relative_entropy(np.array([y, 1 - y]), np.array(tails[:2]))
+    return -y * tails.log_p - (1 - y) * tails.log_q
 
 
 def _trials(weights: Weights) -> tuple[np.ndarray | float, np.ndarray | float]:
@@ -44,7 +41,7 @@ def _trials(weights: Weights) -> tuple[np.ndarray | float, np.ndarray | float]:
 
 
 def _saturated(counts: np.ndarray) -> np.ndarray:
-    """Poisson counts, given their total, are multinomial."""
+    """The multinomial's saturated log-likelihood: that of Poisson counts, given their total."""
     return saturated_poisson(counts).sum(axis=0) - saturated_poisson(counts.sum(axis=0))
 
 
@@ -79,6 +76,11 @@ class QuasiBinomial(Family):
         return True
 
     @property
+    def convex(self) -> bool:
+        """Where the logarithms of both tails are concave."""
+        return self.function.log_concave
+
+    @property
     def can_separate(self) -> bool:
         """Where the link reaches 0 only in the limit."""
         return self.function.ends[0] is not None
@@ -89,27 +91,44 @@ class QuasiBinomial(Family):
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """From the logarithms of both tails, so that neither rounds to zero."""
-        share, link = y[0], self.function
-        log_p, log_q, up, down = link.tails(eta[0])
-        out = np.empty((2, len(share)))
-        if _mix(share, log_p, log_q, up, down, out):
-            out[0] += x_log_x(share) + x_log_x(1 - share)
+        if self.link == "logit":
+            return self._logistic_terms(y[0], eta[0])
+        share, tails = y[0], self.function.tails(eta[0])
+        gradient = (1 - share) * tails.hazard - share * tails.reversed_hazard
 
         def expected() -> np.ndarray:
-            return (up * down)[None]
+            return (tails.hazard * tails.reversed_hazard)[None]
 
         def observed() -> np.ndarray:
-            if self.link == self.canonical_link:
-                return expected()
-            bend = link.bend(eta[0], link.mean(eta[0]))
-            return (share * up * (up - bend) + (1 - share) * down * (down + bend))[None]
+            success, failure = self.function.tail_curvatures(eta[0], tails)
+            return (share * success + (1 - share) * failure)[None]
 
         return RowTerms(
-            lambda: out[0],
-            out[1:],
+            lambda: _binomial_loss(share, tails),
+            gradient[None],
             observed,
             expected,
-            lambda: out[1] ** 2 / (up * down + 1e-307),
+            lambda: pearson_squares(gradient, expected()[0]),
+        )
+
+    def _logistic_terms(self, y: np.ndarray, eta: np.ndarray) -> RowTerms:
+        """The same under the logit link, from compiled loops."""
+        out = np.empty((3, len(y)))
+        logistic_derivatives(y, eta, out)
+        gradient, curvature, odds = out
+
+        def loss() -> np.ndarray:
+            cross_entropy = np.empty(len(y))
+            if logistic_loss(y, eta, odds, cross_entropy):
+                return cross_entropy
+            return _binomial_loss(y, self.function.tails(eta))
+
+        return RowTerms(
+            loss,
+            gradient[None],
+            lambda: curvature[None],
+            lambda: curvature[None],
+            lambda: pearson_squares(gradient, curvature),
         )
 
 
@@ -131,9 +150,10 @@ class Binomial(QuasiBinomial):
         trials, repeats = _trials(weights)
         successes = np.rint(trials * y[0])
         counts = np.array([successes, np.rint(trials) - successes])
-        log_p, log_q, *_ = self.function.tails(eta[0])
-        own = x_log_x(counts).sum(axis=0) - x_log_x(counts.sum(axis=0))
-        each = _saturated(counts) - own + counts[0] * log_p + counts[1] * log_q
+        tails = self.function.tails(eta[0])
+        at_own_shares = x_log_x(counts).sum(axis=0) - x_log_x(counts.sum(axis=0))
+        at_fit = counts[0] * tails.log_p + counts[1] * tails.log_q
+        each = _saturated(counts) - at_own_shares + at_fit
         return float((each * repeats).sum())
 
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:

@@ -8,38 +8,50 @@ from typing import ClassVar, Self
 import numpy as np
 
 from fastglm.errors import ArgumentError
-from fastglm.families.base import RowTerms, VarianceFamily, Weights
-from fastglm.families.power import PowerFamily
+from fastglm.families.base import PositiveFamily, RowTerms, Weights, pearson_squares
+from fastglm.families.power import PowerFamily, poisson_terms
 from fastglm.jit import kernel
-from fastglm.kernels.elementary import divergence, gammas, log, log1p, stirling_errors
+from fastglm.kernels.elementary import HALF_LOG_2PI, log, log1p, stirling_errors
+from fastglm.kernels.losses import negative_binomial_terms
+
+# The relative error that float32 storage, or a share times its trials, leaves in a count.
+_WHOLE_TOLERANCE = 1e-7
+# Counts are looked up in a table if it has fewer entries than this share of the rows.
+_TABLE_SHARE = 0.25
+# From this theta on, two terms of Stirling's series are exact to about 1e-13.
+_SERIES_FROM = 2e4
+# The least `log(theta)`, at which theta is still a normal float.
+_LEAST_LOG_THETA = -700
 
 
 def whole(x: np.ndarray) -> bool:
     """Whether all values are whole numbers, up to rounding."""
-    return bool((np.abs(x - np.rint(x)) <= 1e-7 * np.maximum(x, 1)).all())
+    return bool((np.abs(x - np.rint(x)) <= _WHOLE_TOLERANCE * np.maximum(x, 1)).all())
 
 
 @kernel
 def _as_counts(y: np.ndarray, out: np.ndarray) -> int:
     """Write `y` as integers, and return the largest; or -1 if any is not a small count."""
-    top, odd = 0, 0
+    top, inexact = 0, 0
     for r in range(len(y)):
         out[r] = min(y[r], 1e9)
-        top, odd = max(top, out[r]), odd + (out[r] != y[r])
-    return -1 if odd else top
+        top, inexact = max(top, out[r]), inexact + (out[r] != y[r])
+    return -1 if inexact else top
 
 
 def by_count(function: Callable[[np.ndarray], np.ndarray], y: np.ndarray) -> np.ndarray:
     """`function(y)`, along its last axis, from a table where `y` holds small counts."""
     counts = np.empty(len(y), np.int32)
     top = _as_counts(np.ascontiguousarray(y), counts)
-    if not 0 <= top < len(y) / 4:
+    if not 0 <= top < _TABLE_SHARE * len(y):
         return function(y)
     return function(np.arange(top + 1.0)).take(counts, axis=-1, mode="clip")
 
 
 def _saturated(y: np.ndarray) -> np.ndarray:
-    return y * log(y + 1e-307) - y - gammas(y + 1)[0]
+    positive = np.where(y > 0, y, 1.0)
+    value = -0.5 * log(positive) - HALF_LOG_2PI - stirling_errors(positive)[0]
+    return np.where(y > 0, value, 0.0)
 
 
 def saturated_poisson(y: np.ndarray) -> np.ndarray:
@@ -76,7 +88,7 @@ class Poisson(QuasiPoisson):
 
 
 @dataclass(frozen=True)
-class NegativeBinomial(VarianceFamily):
+class NegativeBinomial(PositiveFamily):
     """Counts with the variance `mu + mu ** 2 / theta`.
 
     Without `theta`, its logarithm is estimated with the coefficients. An infinite one
@@ -107,6 +119,13 @@ class NegativeBinomial(VarianceFamily):
         return int(self.theta is None)
 
     @property
+    def convex(self) -> bool:
+        """Under the log link with theta given, and wherever the Poisson limit is."""
+        if self.theta == math.inf:
+            return Poisson(link=self.link).convex
+        return self.theta is not None and self.link == "log"
+
+    @property
     def can_separate(self) -> bool:
         """Zeros can, under the log link."""
         return self.function.ends[0] is not None
@@ -120,70 +139,80 @@ class NegativeBinomial(VarianceFamily):
         """The family with theta given."""
         if not self.auxiliary:
             return self
-        return replace(self, theta=float(np.exp(np.maximum(auxiliary[0], -700))))
+        return replace(
+            self, theta=float(np.exp(np.maximum(auxiliary[0], _LEAST_LOG_THETA)))
+        )
 
     def valid(self, y: np.ndarray) -> np.ndarray:
         """Counts are not negative."""
         return y[0] >= 0
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """Theta starts at 1."""
-        return np.append(super().start(mean, variance), [0.0] * self.auxiliary)
+        """Theta starts at 1, since one large count would ruin its moment estimate."""
+        return np.append(super().start(mean, variance), np.zeros(self.auxiliary))
 
-    def variance(self, mu: np.ndarray) -> np.ndarray:
-        """`mu + mu ** 2 / theta`."""
-        return mu * (1 + mu / self._theta)
+    def _gamma_differences(self, y: np.ndarray) -> np.ndarray:
+        """The parts of the likelihood that hold theta and the count, but not the mean.
 
-    def growth(self, mu: np.ndarray) -> np.ndarray:
-        """`1 / mu + 1 / (mu + theta)`."""
-        return 1 / (mu + 1e-307) + 1 / (mu + self._theta)
-
-    def half_deviance(self, y: np.ndarray, mu: np.ndarray) -> np.ndarray:
-        """Poisson's, less a part that vanishes as theta grows."""
-        if self.theta == math.inf:
-            return divergence(y, mu)
-        spare = (y + self._theta) * log1p((y - mu) / (mu + self._theta)) - (y - mu)
-        return divergence(y, mu) - spare
-
-    def _spread(self, y: np.ndarray) -> np.ndarray:
-        """How much less likely a count is than under Poisson, when it is its own mean;
-        then the change in the other two `stirling_errors` from theta to `y + theta`.
+        The first row is Poisson's saturated log-likelihood less this family's. The others
+        are the changes from `theta` to `y + theta` in the remainders of digamma and
+        trigamma (see `stirling_errors`).
         """
-        errors = stirling_errors(y + self._theta)
-        errors -= stirling_errors(np.array([self._theta]))
-        errors[0] = 0.5 * log1p(y / self._theta) - errors[0]
-        return errors
+        theta = self._theta
+        if theta < _SERIES_FROM:
+            changes = stirling_errors(y + theta) - stirling_errors(np.array([theta]))
+        else:  # the series, differenced term by term so that nothing cancels
+            a, b = 1 / theta, 1 / (y + theta)
+            trigamma = (a + b) / 2 + (a * a + a * b + b * b) / 6
+            factors = [np.full(len(y), -1 / 12), 1 / 2 + (a + b) / 12, -trigamma]
+            changes = np.array(factors) * (y * a * b)
+        changes[0] = 0.5 * log1p(y / theta) - changes[0]
+        return changes
 
-    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
+    def log_mean_terms(
+        self, y: np.ndarray, log_mu: np.ndarray, auxiliary: np.ndarray
+    ) -> RowTerms:
         """With theta free, the loss is the negative log-likelihood, up to a constant."""
-        if not self.auxiliary:
-            return super().terms(y, eta, auxiliary)
+        if self.theta == math.inf:
+            return poisson_terms(y, log_mu)
         given = self.fitted(auxiliary)
-        inner, theta = given.terms(y, eta, auxiliary[:0]), given._theta
-        mu = self.mean(eta)
-        spread, *errors = by_count(given._spread, y[0])
-        z = (y - mu) / (mu + theta)
-        slope = -theta * (log1p(z) - z + errors[0])
+        theta, out = float(given._theta), np.empty((5, len(y)))
+        negative_binomial_terms(y, log_mu, theta, out)
+        of_count, of_theta, gradient, p, ratio = out
+        information = theta * p
+        fixed = RowTerms(
+            lambda: of_count + of_theta,
+            gradient[None],
+            lambda: (information * ratio)[None],
+            lambda: information[None],
+            lambda: pearson_squares(gradient, information),
+        )
+        if not self.auxiliary:
+            return fixed
+        saturated, digamma, trigamma = by_count(given._gamma_differences, y)
+        by_theta = of_theta - theta * digamma
 
         def observed() -> np.ndarray:
-            second = slope - theta * theta * (errors[1] + z * z / (y + theta))
-            cross = inner.gradient * mu / (mu + theta)
-            return np.vstack([inner.observed(), cross, second])
+            second = by_theta - theta * (theta * trigamma) - gradient**2 / (y + theta)
+            return np.vstack([fixed.observed(), gradient * p, second])
 
         def expected() -> np.ndarray:
-            # Theta's own entry has no closed form; the squared score has its mean.
-            return np.vstack([inner.expected(), np.zeros_like(mu), slope * slope])
+            # Theta's information has no closed form, but it is the mean squared score.
+            return np.vstack([information, np.zeros(len(y)), by_theta * by_theta])
 
-        slopes = np.vstack([inner.gradient, slope])
         return RowTerms(
-            lambda: inner.loss() + spread, slopes, observed, expected, inner.pearson
+            lambda: fixed.loss() + saturated,
+            np.vstack([gradient, by_theta]),
+            observed,
+            expected,
+            fixed.pearson,
         )
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The saturated log-likelihood."""
         saturated = saturated_poisson(y[0])
         if self.theta != math.inf:
-            saturated = saturated - by_count(self._spread, y[0])[0]
+            saturated = saturated - by_count(self._gamma_differences, y[0])[0]
         return np.array([(saturated * (weights.prior * weights.frequency)).sum()])
 
     def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:

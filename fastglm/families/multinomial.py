@@ -1,15 +1,27 @@
-"""Softmax regression."""
+"""Softmax regression, and the mean that it shares with the Dirichlet family."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
 from fastglm.families.base import MOVED, Family, RowTerms, Weights
-from fastglm.families.binomial import saturated_multinomial, x_log_x
-from fastglm.families.links import FAR
+from fastglm.families.binomial import relative_entropy, saturated_multinomial
+from fastglm.families.links import LIMIT_ETA
+from fastglm.families.sql import Sql, SqlPredictors
 from fastglm.kernels.elementary import exp, log
+from fastglm.kernels.losses import softmax_terms
+
+# A class whose predictor trails the best by this much was ruled out by an earlier limit.
+_RULED_OUT = LIMIT_ETA - 1
+# In SQL, the predictor of such a class, and the greatest log odds that EXP is given.
+_SQL_RULED_OUT, _SQL_MOST_LOG_ODDS = -1e30, 700
+# The starting share of a class that the sample lacks.
+_LEAST_SHARE = 1e-9
+# Subtracting a greater share than this from 1 loses more than two digits.
+_DOMINANT = 0.99
 
 
 def softmax(eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -22,25 +34,123 @@ def softmax(eta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return shares, logs
 
 
-def pair_products(left: np.ndarray, right: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The lower triangle of `left right' + diag(own)`, a row for each pair."""
-    out, at = np.empty((len(left) * (len(left) + 1) // 2, left.shape[1])), 0
-    for i in range(len(left)):
-        np.multiply(left[i], right[: i + 1], out=out[at : at + i + 1])
-        at += i + 1
-        out[at - 1] += own[i]
+def complements(shares: np.ndarray) -> np.ndarray:
+    """`1 - shares`. For a share near 1, that is the sum of the others in its column."""
+    out, dominant = 1 - shares, shares > _DOMINANT
+    if dominant.any():
+        np.copyto(out, np.where(dominant, 0, shares).sum(axis=0), where=dominant)
     return out
 
 
+def lower_triangle(
+    left: np.ndarray, right: np.ndarray, diagonal: np.ndarray
+) -> np.ndarray:
+    """The matrix with this diagonal and `left right'` below it, a row for each pair."""
+    out, at = np.empty((len(left) * (len(left) + 1) // 2, left.shape[1])), 0
+    for i in range(len(left)):
+        np.multiply(left[i], right[:i], out=out[at : at + i])
+        out[at + i] = diagonal[i]
+        at += i + 1
+    return out
+
+
+def _share_sql(sql: Sql, log_odds: Sequence[str]) -> str:
+    """A class's share, given the log odds of each other class against it."""
+    most = _SQL_MOST_LOG_ODDS
+    odds = [f"EXP({sql.clip(value, -most, most)})" for value in log_odds]
+    return f"(1 / {sql.total(['1', *odds])})"
+
+
+def _limiting_share_sql(
+    sql: Sql, etas: Sequence[str], moves: Sequence[Sequence[str]], own: int
+) -> str:
+    """The share of class `own` at the limits, as `Multinomial.push` finds it."""
+    ruled_out = sql.number(_SQL_RULED_OUT)
+
+    def leading(values: list[str], margin: float, among: Sequence[str]) -> list[str]:
+        """`among`, with the classes ruled out whose values trail the best by the margin."""
+        bound = f"GREATEST({', '.join(values)}) - {sql.number(margin)}"
+        return [
+            sql.case([(f"{value} < {bound}", ruled_out)], kept)
+            for value, kept in zip(values, among)
+        ]
+
+    def from_limit(limit: int, eta: list[str]) -> str:
+        """The share, given the predictors after the limits before this one."""
+        if limit == len(moves):
+            others = eta[:own] + eta[own + 1 :]
+            return _share_sql(sql, [f"{other} - {eta[own]}" for other in others])
+        return sql.let(
+            leading(eta, _RULED_OUT, moves[limit]),
+            lambda move: sql.let(
+                leading(move, MOVED, eta), lambda left: from_limit(limit + 1, left)
+            ),
+        )
+
+    return sql.let(etas, lambda eta: from_limit(0, eta))
+
+
 @dataclass(frozen=True)
-class Multinomial(Family):
+class SoftmaxFamily(Family):
+    """A family whose mean is the softmax of a predictor for each class.
+
+    With one predictor fewer than classes, the first class has a predictor of zero.
+    """
+
+    classes: int = 3
+
+    is_multiclass: ClassVar[bool] = True
+
+    def _every_class(self, eta: np.ndarray) -> np.ndarray:
+        """The predictors with a row for every class, the reference included."""
+        if self.predictors == self.classes:
+            return eta
+        return np.vstack([np.zeros_like(eta[0]), eta])
+
+    def mean(self, eta: np.ndarray) -> np.ndarray:
+        """The share of every class."""
+        return softmax(self._every_class(eta))[0]
+
+    def mean_jacobian(self, eta: np.ndarray) -> np.ndarray:
+        """`diag(p) - p p'`, less the reference's column."""
+        p, own = self.mean(eta), slice(-self.predictors, None)
+        return p[:, None] * (np.eye(self.classes)[:, own, None] - p[own])
+
+    def mean_hessian_product(self, eta: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        """`diag(d) - d p' - p d'`, where `d` is the change in `p` along `vector`."""
+        p, own = self.mean(eta), slice(-self.predictors, None)
+        vector = self._every_class(vector)
+        change = p * (vector - (p * vector).sum(axis=0))
+        identity = np.eye(self.classes)[:, own, None]
+        return change[:, None] * (identity - p[own]) - p[:, None] * change[own]
+
+    def mean_sql(self, sql: Sql, predictors: SqlPredictors) -> list[str]:
+        """Each class's share. An offset adds the same to all, and cancels."""
+        coefficients = self._every_class(predictors.coefficients)
+
+        def written(rows: np.ndarray) -> list[str]:
+            return [predictors.linear(row) for row in rows]
+
+        if predictors.limits:
+            etas = written(coefficients)
+            moves = [written(self._every_class(limit)) for limit in predictors.limits]
+            return [
+                _limiting_share_sql(sql, etas, moves, own) for own in range(len(etas))
+            ]
+        return [
+            _share_sql(sql, written(np.delete(coefficients, own, axis=0) - row))
+            for own, row in enumerate(coefficients)
+        ]
+
+
+@dataclass(frozen=True)
+class Multinomial(SoftmaxFamily):
     """One of several classes, from a column of labels or from `cbind` counts.
 
     The first class is the reference, with a predictor of zero, unless the family is
     `symmetric`, as it is in a penalised fit.
     """
 
-    classes: int = 3
     symmetric: bool = False
 
     name: ClassVar[str] = "multinomial"
@@ -49,6 +159,7 @@ class Multinomial(Family):
     columns: ClassVar[tuple[int, float]] = (1, math.inf)
     counts_trials: ClassVar[bool] = True
     can_separate: ClassVar[bool] = True
+    convex: ClassVar[bool] = True
 
     def accepts(self, link: str) -> bool:
         """The logit alone."""
@@ -57,42 +168,37 @@ class Multinomial(Family):
     @property
     def predictors(self) -> int:
         """One for each class but the reference."""
-        return self.classes - (not self.symmetric)
+        return self.classes if self.symmetric else self.classes - 1
 
     def sized(self, classes: int, symmetric: bool = False) -> Self:
         """The family for this many classes."""
         return replace(self, classes=classes, symmetric=symmetric)
 
-    def _all(self, eta: np.ndarray) -> np.ndarray:
-        """A row for every class, the reference included."""
-        return eta if self.symmetric else np.vstack([np.zeros_like(eta[0]), eta])
-
     def _relative(self, eta: np.ndarray) -> np.ndarray:
+        """The inverse of `_every_class`."""
         return eta if self.symmetric else eta[1:] - eta[0]
-
-    def mean(self, eta: np.ndarray) -> np.ndarray:
-        """The probability of every class."""
-        return softmax(self._all(eta))[0]
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """The logarithms of the classes' shares."""
-        return self._relative(np.log(mean + 1e-9))
+        return self._relative(np.log(mean + _LEAST_SHARE))
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """The cross-entropy, whose Hessian is `diag(p) - p p'`."""
-        shares, logs = softmax(self._all(eta))
-        p = shares[-self.predictors :]
+        out, cross_entropy = np.empty((3, *y.shape)), np.empty(y.shape[1])
+        one_class_each = softmax_terms(
+            np.ascontiguousarray(y), np.ascontiguousarray(eta), out, cross_entropy
+        )
+        p, gradient, variance = out[:, -self.predictors :]
 
         def loss() -> np.ndarray:
-            each = -np.einsum("ij,ij->j", y, logs)
-            if np.einsum("ij,ij->", y, y) < y.shape[1]:  # some row has several classes
-                each += x_log_x(y).sum(axis=0)
-            return each
+            if one_class_each:
+                return cross_entropy
+            return relative_entropy(y, softmax(self._every_class(eta))[1])
 
         def curvature() -> np.ndarray:
-            return pair_products(-p, p, p)
+            return lower_triangle(-p, p, variance)
 
-        return RowTerms(loss, p - y[-self.predictors :], curvature, curvature)
+        return RowTerms(loss, gradient, curvature, curvature)
 
     def stiffness(
         self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray
@@ -123,7 +229,7 @@ class Multinomial(Family):
 
     def margins(self, y: np.ndarray, move: np.ndarray) -> np.ndarray:
         """For each class, how far it falls behind the classes that the row has."""
-        move = self._all(move)
+        move = self._every_class(move)
         seen = np.where(y > 0, move, -math.inf).max(axis=0)
         return np.where(y > 0, move - seen, seen - move)
 
@@ -131,9 +237,9 @@ class Multinomial(Family):
         self, eta: np.ndarray, move: np.ndarray, which: np.ndarray | None = None
     ) -> np.ndarray:
         """Classes that fall behind get no probability."""
-        eta, move = self._all(eta), self._all(move)
-        gone = eta <= eta.max(axis=0) - FAR + 1
+        eta, move = self._every_class(eta), self._every_class(move)
+        gone = eta <= eta.max(axis=0) - _RULED_OUT
         if which is None:
             which = move < np.where(gone, -math.inf, move).max(axis=0) - MOVED
         top = np.where(which, -math.inf, eta).max(axis=0)
-        return self._relative(np.where(which, top - FAR, eta))
+        return self._relative(np.where(which, top - LIMIT_ETA, eta))

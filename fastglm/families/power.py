@@ -2,28 +2,63 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from fastglm.errors import ArgumentError
-from fastglm.families.base import VarianceFamily, Weights
+from fastglm.families.base import PositiveFamily, RowTerms, Weights, pearson_squares
 from fastglm.families.links import LINKS
-from fastglm.kernels.elementary import divergence, exp, log
+from fastglm.kernels.elementary import exp, log, stirling_errors
+from fastglm.kernels.losses import divergence, gamma_terms, tweedie_terms
 
 _CANONICAL = {0: "identity", 1: "log", 2: "inverse", 3: "inverse_squared"}
 
 
-def _power(x: np.ndarray, p: float) -> np.ndarray:
-    if p == 1:
-        return x
-    if p == 3:
-        return x * x * x
-    return x**p if p in (-1, 0.5, 2) else exp(p * log(x))
+def poisson_terms(y: np.ndarray, log_mu: np.ndarray) -> RowTerms:
+    """The terms by `log(mu)` for the variance `mu`."""
+    mu = exp(log_mu)
+    gradient = mu - y
+    return RowTerms(
+        lambda: divergence(y, mu, log_mu),
+        gradient[None],
+        lambda: mu[None],
+        lambda: mu[None],
+        lambda: pearson_squares(gradient, mu),
+    )
+
+
+def _gamma_terms(y: np.ndarray, log_mu: np.ndarray) -> RowTerms:
+    """The terms by `log(mu)` for the variance `mu ** 2`."""
+    out = np.empty((3, len(y)))
+    gamma_terms(y, log_mu, out)
+    return RowTerms(
+        lambda: out[0],
+        out[1:2],
+        lambda: out[2:],
+        lambda: np.ones((1, len(y))),
+        lambda: out[1] * out[1],
+    )
+
+
+def _tweedie_terms(y: np.ndarray, log_mu: np.ndarray, power: float) -> RowTerms:
+    """The terms by `log(mu)` for the variance `mu ** power`, at any other power."""
+    out = np.empty((3, len(y)))
+    tweedie_terms(y, log_mu, float(power), out)
+    loss, information, scaled_y = out
+    gradient = information - scaled_y
+    return RowTerms(
+        lambda: loss,
+        gradient[None],
+        lambda: ((2 - power) * information + (power - 1) * scaled_y)[None],
+        lambda: information[None],
+        lambda: pearson_squares(gradient, information),
+    )
 
 
 @dataclass(frozen=True)
-class PowerFamily(VarianceFamily):
+class PowerFamily(PositiveFamily):
     """A family with variance `mu ** exponent`."""
 
     estimates_dispersion: ClassVar[bool] = True
@@ -45,6 +80,14 @@ class PowerFamily(VarianceFamily):
         return self.exponent == 0 and self.link == "identity"
 
     @property
+    def convex(self) -> bool:
+        """Under the links whose power lies from `1 - exponent` to `2 - exponent`."""
+        power = self.function.power
+        if self.exponent == 0 or power is None:
+            return self.quadratic
+        return 1 - self.exponent <= power <= 2 - self.exponent
+
+    @property
     def bounds(self) -> tuple[float, float]:
         """Means are positive unless the variance is constant."""
         return -math.inf if self.exponent == 0 else 0.0, math.inf
@@ -58,29 +101,42 @@ class PowerFamily(VarianceFamily):
         """Zero is allowed for powers below 2."""
         return y[0] >= self.bounds[0] if self.exponent < 2 else y[0] > 0
 
-    def variance(self, mu: np.ndarray) -> np.ndarray | float:
-        """`mu ** exponent`."""
-        return _power(mu, self.exponent) if self.exponent else 1.0
+    def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
+        """Tweedie's deviance, of which the normal, Poisson and gamma ones are cases."""
+        if self.exponent == 0:
+            return self._least_squares(y, eta)
+        return super().terms(y, eta, auxiliary)
 
-    def growth(self, mu: np.ndarray) -> np.ndarray | float:
-        """`exponent / mu`."""
-        return self.exponent / (mu + 1e-307) if self.exponent else 0.0
+    def log_mean_terms(
+        self, y: np.ndarray, log_mu: np.ndarray, auxiliary: np.ndarray
+    ) -> RowTerms:
+        """For a positive exponent."""
+        if self.exponent == 1:
+            return poisson_terms(y, log_mu)
+        if self.exponent == 2:
+            return _gamma_terms(y, log_mu)
+        return _tweedie_terms(y, log_mu, self.exponent)
 
-    def half_deviance(self, y: np.ndarray, mu: np.ndarray) -> np.ndarray:
-        """Tweedie's deviance, and its limits at whole powers."""
-        p = self.exponent
-        if p == 0:
-            return 0.5 * (y - mu) ** 2
-        if p == 1:
-            return divergence(y, mu)
-        if p == 2:
-            ratio = y / mu
-            return ratio - 1 - log(ratio)
-        if p == 3:
-            return 0.5 * (y / mu - 1) ** 2 / y
-        lower = _power(mu + 1e-307, 1 - p)
-        saturated = _power(y, 2 - p) / ((1 - p) * (2 - p))
-        return saturated + lower * (mu / (2 - p) - y / (1 - p))
+    def _least_squares(self, y: np.ndarray, eta: np.ndarray) -> RowTerms:
+        """The terms for a constant variance, where the mean may have either sign."""
+        link = self.function
+        error = link.mean(eta) - y
+
+        def squares() -> np.ndarray:
+            return error[0] * error[0]
+
+        if self.quadratic:
+            ones = partial(np.ones, eta.shape)
+            return RowTerms(lambda: 0.5 * squares(), error, ones, ones, squares)
+        derivative = link.derivative(eta)
+        error[np.isnan(derivative)] = np.nan
+        return RowTerms(
+            lambda: 0.5 * squares(),
+            error * derivative,
+            lambda: derivative**2 + error * link.second_derivative(eta),
+            lambda: derivative**2,
+            squares,
+        )
 
     def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
         """The sums of the weights, and of the weights times `log y`."""
@@ -125,7 +181,9 @@ class Gamma(PowerFamily):
         if self.estimates_dispersion and deviance == 0:
             return math.inf
         shape = weight / deviance if self.estimates_dispersion else 1.0
-        each = shape * math.log(shape) - shape - math.lgamma(shape)
+        # shape * log(shape) - shape - lgamma(shape), whose terms cancel at a large shape
+        remainder = stirling_errors(np.array([shape]))[0, 0]
+        each = 0.5 * math.log(shape / (2 * math.pi)) - remainder
         return float(weight * each - logs - shape * deviance / 2)
 
 

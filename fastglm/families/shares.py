@@ -2,18 +2,35 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from fastglm.errors import ArgumentError
 from fastglm.families.base import Family, RowTerms
 from fastglm.families.links import LINKS
-from fastglm.families.multinomial import pair_products, softmax
-from fastglm.kernels.elementary import exp, gammas, log
+from fastglm.families.multinomial import (
+    SoftmaxFamily,
+    complements,
+    lower_triangle,
+    softmax,
+)
+from fastglm.kernels.elementary import (
+    HALF_LOG_2PI,
+    exp,
+    gammas,
+    log,
+    log1p,
+    stirling_errors,
+)
+from fastglm.kernels.losses import divergence
 
 # How far from one the shares of a row may sum: float32 rounding passes, a typo does not.
 SUM_TOLERANCE = 1e-5
+# Below this `log(alpha)`, the gamma function is `1 / alpha` to the last digit.
+_LEAST_LOG_SHAPE = -200.0
+# The least starting precision, and a variance that keeps the greatest finite.
+_LEAST_PRECISION, _LEAST_VARIANCE = 0.1, 1e-12
 
 
 def log_beta(alpha: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -22,16 +39,54 @@ def log_beta(alpha: np.ndarray) -> tuple[np.ndarray, ...]:
     return each[0].sum(axis=0) - total[0], each[1] - total[1], each[2], total[2]
 
 
-def _dirichlet(y: np.ndarray, alpha: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The negative log density, its gradient in alpha, and the Hessian's two parts."""
-    (partition, mean, own, shared), logs = log_beta(alpha), log(y)
-    return partition - ((alpha - 1) * logs).sum(axis=0), mean - logs, own, shared
+def _remainders(log_x: np.ndarray) -> np.ndarray:
+    """The `stirling_errors` of `x`, times 1, `x` and `x ** 2`, which never overflow."""
+    held = np.maximum(log_x, _LEAST_LOG_SHAPE)
+    x = exp(held)
+    out = stirling_errors(x)
+    if log_x.min(initial=0) < _LEAST_LOG_SHAPE:
+        out[0] -= 0.5 * (log_x - held)
+    out[1] *= x
+    out[2] *= x * x
+    return out
+
+
+class _Density(NamedTuple):
+    """The Dirichlet's negative log density at `alpha = precision * mean`, in parts.
+
+    Stirling's series is taken out of each gamma function and summed by hand, since its
+    terms cancel when the precision is large. `of_alpha` and `of_precision` are the
+    `_remainders`. The gradient by `log(alpha)` is `alpha * log_ratio + of_alpha[1] -
+    mean * of_precision[1]`.
+    """
+
+    loss: np.ndarray
+    divergence: np.ndarray
+    log_ratio: np.ndarray
+    of_alpha: np.ndarray
+    of_precision: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        y: np.ndarray,
+        log_y: np.ndarray,
+        log_mean: np.ndarray,
+        log_precision: np.ndarray,
+    ) -> "_Density":
+        log_alpha = log_mean + log_precision
+        of_alpha, of_precision = _remainders(log_alpha), _remainders(log_precision)
+        distance = exp(log_precision) * divergence(exp(log_mean), y, log_y).sum(axis=0)
+        by_class = log_y.sum(0) - 0.5 * log_alpha.sum(0) + of_alpha[0].sum(0)
+        shared = 0.5 * log_precision - of_precision[0] + (len(y) - 1) * HALF_LOG_2PI
+        loss = distance + by_class + shared
+        return cls(loss, distance, log_mean - log_y, of_alpha, of_precision)
 
 
 def _precision(mean: np.ndarray, variance: np.ndarray) -> float:
     """The sum of alpha that gives about this variance."""
-    ratio = (mean * (1 - mean)).sum() / (variance.sum() + 1e-12)
-    return max(float(ratio) - 1, 0.1)
+    ratio = (mean * (1 - mean)).sum() / (variance.sum() + _LEAST_VARIANCE)
+    return max(float(ratio) - 1, _LEAST_PRECISION)
 
 
 @dataclass(frozen=True)
@@ -89,37 +144,43 @@ class Beta(ShareFamily):
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """The precision starts at its moment estimate."""
-        auxiliary = [math.log(_precision(mean, variance))] * self.auxiliary
+        auxiliary = np.full(self.auxiliary, math.log(_precision(mean, variance)))
         return np.append(super().start(mean, variance), auxiliary)
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
-        """The Dirichlet's, by the chain rule through `precision * (mu, 1 - mu)`."""
-        link, phi = self.function, self.precision or np.exp(auxiliary[0])
-        log_p, log_q, up, _ = link.tails(eta[0])
-        alpha = phi * exp(np.array([log_p, log_q]))
-        loss, pull, own, shared = _dirichlet(np.vstack([y, 1 - y]), alpha)
-        rise = alpha[0] * up
-        slope = np.array([rise * (pull[0] - pull[1]), (alpha * pull).sum(axis=0)])
+        """The Dirichlet's, by the chain rule through `alpha = precision * (mu, 1 - mu)`."""
+        log_precision = auxiliary if self.auxiliary else np.log([self.precision or 0])
+        precision, tails = np.exp(log_precision), self.function.tails(eta[0])
+        log_mean = np.array(tails[:2])
+        both, log_both = np.vstack([y, 1 - y]), np.vstack([log(y), log1p(-y)])
+        parts = _Density.of(both, log_both, log_mean, log_precision)
+        _, digamma, trigamma = parts.of_alpha
+        # The derivatives of `log(alpha)` by the predictor, and of the loss by `log(alpha)`,
+        # less a multiple of the mean, which the chain rule sends to zero.
+        chain = np.array([tails.reversed_hazard, -tails.hazard])
+        by_alpha = precision * exp(log_mean) * parts.log_ratio + digamma
+        by_eta = (by_alpha * chain).sum(axis=0)
+        by_precision = parts.divergence + digamma.sum(axis=0) - parts.of_precision[1]
         pairs = 1 + 2 * self.auxiliary
 
         def expected() -> np.ndarray:
-            spread = alpha * own
-            cross = rise * (spread[0] - spread[1])
-            last = (alpha * spread).sum(axis=0) - phi * phi * shared
-            return np.array([rise * rise * own.sum(axis=0), cross, last][:pairs])
+            own = (trigamma * chain**2).sum(axis=0) - precision * chain[0] * chain[1]
+            cross = (trigamma * chain).sum(axis=0)
+            last = trigamma.sum(axis=0) - parts.of_precision[2]
+            return np.array([own, cross, last][:pairs])
 
         def observed() -> np.ndarray:
-            bend = link.bend(eta[0], alpha[0] / phi)
-            return expected() + np.array([slope[0] * bend, slope[0], slope[1]][:pairs])
+            curvatures = np.array(self.function.tail_curvatures(eta[0], tails))
+            own = (by_alpha * (chain**2 - curvatures)).sum(axis=0)
+            return expected() + np.array([own, by_eta, by_precision][:pairs])
 
-        return RowTerms(lambda: loss, slope[: 1 + self.auxiliary], observed, expected)
+        gradient = np.array([by_eta, by_precision][: 1 + self.auxiliary])
+        return RowTerms(lambda: parts.loss, gradient, observed, expected)
 
 
 @dataclass(frozen=True)
-class Dirichlet(ShareFamily):
+class Dirichlet(ShareFamily, SoftmaxFamily):
     """Shares that sum to one, with `log(alpha)` of each class as its predictor."""
-
-    classes: int = 3
 
     name: ClassVar[str] = "dirichlet"
     columns: ClassVar[tuple[int, float]] = (2, math.inf)
@@ -142,23 +203,25 @@ class Dirichlet(ShareFamily):
         """Shares are positive and sum to one."""
         return (y > 0).all(axis=0) & (np.abs(y.sum(axis=0) - 1) <= SUM_TOLERANCE)
 
-    def mean(self, eta: np.ndarray) -> np.ndarray:
-        """The mean share of every class."""
-        return softmax(eta)[0]
-
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """The moment estimates."""
         return np.log(mean * _precision(mean, variance))
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """By the chain rule through `alpha = exp(eta)`."""
-        alpha = exp(eta)
-        loss, pull, own, shared = _dirichlet(y, alpha)
-        slope = alpha * pull
+        mean, log_mean = softmax(eta)
+        log_precision = eta.max(axis=0) - log_mean.max(axis=0)
+        parts = _Density.of(y, log(y), log_mean, log_precision)
+        precision, (_, digamma, trigamma) = exp(log_precision), parts.of_precision
+        # The divergence takes the shares to sum to one, which they do only roughly.
+        loss = parts.loss + precision * (1 - y.sum(axis=0))
+        gradient = mean * (precision * parts.log_ratio - digamma) + parts.of_alpha[1]
 
         def curvature(more: np.ndarray | float) -> np.ndarray:
-            return pair_products(-shared * alpha, alpha, alpha * alpha * own + more)
+            others = complements(mean)
+            own = mean * (precision * others - mean * trigamma) + parts.of_alpha[2]
+            return lower_triangle(-(precision + trigamma) * mean, mean, own + more)
 
         return RowTerms(
-            lambda: loss, slope, lambda: curvature(slope), lambda: curvature(0.0)
+            lambda: loss, gradient, lambda: curvature(gradient), lambda: curvature(0.0)
         )

@@ -135,17 +135,17 @@ def quadrature(law):
     return y[None], 0.25 * special.expit(t) * special.expit(-t)
 
 
-def test_slope_and_observed_curvature_are_derivatives_of_the_loss(case):
+def test_gradient_and_observed_curvature_are_derivatives_of_the_loss(case):
     y, h = case.draw(), 1e-6
     assert case.family.valid(y).all()
     terms = case.terms(y)
     steps = h * np.eye(case.family.predictors + case.family.auxiliary)
     pairs = [(case.terms(y, step), case.terms(y, -step)) for step in steps]
-    slope = [(up.loss() - down.loss()) / (2 * h) for up, down in pairs]
-    bend = np.array([(up.gradient - down.gradient) / (2 * h) for up, down in pairs])
+    gradient = [(up.loss() - down.loss()) / (2 * h) for up, down in pairs]
+    second = np.array([(up.gradient - down.gradient) / (2 * h) for up, down in pairs])
     assert terms.loss().shape == (ROWS,)
-    assert_allclose(terms.gradient, slope, rtol=1e-6, atol=1e-6, strict=True)
-    expected = bend[np.tril_indices(len(steps))]
+    assert_allclose(terms.gradient, gradient, rtol=1e-6, atol=1e-6, strict=True)
+    expected = second[np.tril_indices(len(steps))]
     assert_allclose(terms.observed(), expected, rtol=1e-6, atol=1e-6, strict=True)
 
 
@@ -274,3 +274,35 @@ def test_a_family_is_found_again_by_its_name(case):
     again = resolve(str(case.family), case.family.link)
     assert (type(again), str(again)) == (type(case.family), str(case.family))
     assert again.link == case.family.link
+
+
+def test_the_means_jacobian_and_its_derivative_are_differences_of_the_mean(case):
+    family, eta, h = case.given, case.eta, 1e-6
+    vector = np.random.default_rng(6).normal(size=eta.shape)
+    up, down = eta + h * vector, eta - h * vector
+    jacobian = family.mean_jacobian(eta)[:, : family.predictors]
+    along = (family.mean(up) - family.mean(down)) / (2 * h)
+    assert_allclose(np.einsum("kjr,jr->kr", jacobian, vector), along, 1e-6, 1e-8)
+    along = (family.mean_jacobian(up) - family.mean_jacobian(down)) / (2 * h)
+    assert_allclose(family.mean_hessian_product(eta, vector), along, 1e-6, 1e-8)
+    assert family.is_multiclass == (len(family.mean(eta)) > 1)
+
+
+def test_a_family_is_convex_just_if_no_row_has_negative_curvature(case):
+    family, rng, rows = case.family, np.random.default_rng(7), 400
+    k, size = family.predictors, family.predictors + family.auxiliary
+    if family.is_multiclass:
+        eta = rng.normal(0, 3, (k, rows))
+        y = np.tile(case.draw(), rows)[:, :rows].copy()
+    else:
+        top = min(family.function.mean(np.array([1e6]))[0], family.bounds[1])
+        mu = rng.uniform(0.01, 0.99, (1, rows)) * (1 if top <= 1 else 20)
+        eta = family.function.forward(mu)
+        y = rng.choice([-9, 0, 1e-9, 1e-3, 0.5, 1, 1e3], (1, rows))
+    kept = family.valid(y)
+    lower = family.terms(
+        y[:, kept].copy(), eta[:, kept].copy(), case.auxiliary
+    ).observed()
+    hessians = np.zeros((kept.sum(), size, size))
+    hessians[:, *np.tril_indices(size)] = lower.T
+    assert family.convex == (np.linalg.eigvalsh(hessians).min() > -1e-9)

@@ -52,25 +52,6 @@ def test_long_sweeps_cross_every_range_reduction():
     assert_allclose(elementary.log1p(np.exp(x)), np.log1p(np.exp(x)), rtol=1e-15)
 
 
-@given(floats(1e-6, 1e6), st.floats(1e-6, 1e6) | st.just(0.0))
-def test_divergence_is_scipys(mu, value):
-    y = np.full(mu.shape, value)
-    expected = special.kl_div(y, mu)
-    assert_allclose(elementary.divergence(y, mu), expected, 1e-13, 1e-15 * value)
-
-
-@given(floats(-700, 700) | floats(-1e300, 1e300))
-def test_logistic_keeps_both_tails(x):
-    expected = [
-        f(sign * x) for f in (special.log_expit, special.expit) for sign in (1, -1)
-    ]
-    assert_allclose(elementary.logistic(x), expected, rtol=2e-15, atol=1e-307)
-
-
-def test_logistic_does_not_hide_nan():
-    assert np.isnan(elementary.logistic(np.full(9, np.nan))).all()
-
-
 @given(floats(1e-100, 1e100) | floats(0.01, 30))
 def test_gammas_are_scipys(x):
     expected = special.gammaln(x), special.digamma(x), special.polygamma(1, x)

@@ -114,3 +114,47 @@ def test_aliased_and_separated_columns_get_no_error(d):
     np.testing.assert_allclose(chosen(found).estimate, truth, 1e-5)
     lacking = found.index[found.std_error.isna()]
     assert list(lacking) == [("twice", "slope"), ("g", "c - a")]
+
+
+def with_null_space(model, **direction):
+    """The model, with these plain coefficients as the direction that it leaves free."""
+    state = model.state
+    columns = dict(zip(state.design.columns.names, state.design.columns.indices))
+    plain = np.zeros((1, state.design.width))
+    for name, value in direction.items():
+        plain[0, columns[name]] = 1e6 * value
+    null_space = state.predictor.basis.to_working(plain)
+    return fastglm.Model(replace(state, null_space=null_space))
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
+def test_effects_that_leave_the_span_of_the_data_are_undetermined(d, family):
+    d = d.assign(twice=2 * d.x, in_c=1.0 * (d.g == "c"))
+    model = fastglm.fit("hit ~ x + twice + z + g + in_c", d, family=family)
+    effects = with_null_space(model, x=2, twice=-1).marginal_effects(d).estimate
+    assert list(effects[["x", "twice", "z"]].isna()) == [True, True, False]
+    model = with_null_space(model, **{"g[T.c]": 1, "in_c": -1})
+    effects = model.marginal_effects(d).estimate
+    assert np.isnan(effects["g", "c - a"])
+    # Rows of c would leave the span at a and at b alike, which cancels in a linear model.
+    assert np.isnan(effects["g", "b - a"]) == (family != "gaussian")
+    assert not model.marginal_effects(d, unseen="reference").estimate["g"].isna().any()
+
+
+def test_sql_gives_no_number_where_the_fit_determines_none(d):
+    duckdb = pytest.importorskip("duckdb")
+    model = fastglm.fit("y ~ x + twice", d.assign(twice=2 * d.x), family="poisson")
+    model = with_null_space(model, x=2, twice=-1)
+    rows = duckdb.from_df(pd.DataFrame({"x": [1.0, 1.0], "twice": [2.0, 3.0]}))
+    (first,), (second,) = rows.select(model.to_sql("duckdb", unseen="nan")).fetchall()
+    assert first == pytest.approx(np.exp(model.coef["Intercept"] + model.coef["x"]))
+    assert second is None
+    with pytest.raises(duckdb.Error, match="does not determine.*x, twice"):
+        rows.select(model.to_sql("duckdb")).fetchall()
+
+
+def test_slopes_of_logarithms_in_other_bases(d):
+    natural = fastglm.fit("y ~ log(x)", d, family="poisson").marginal_effects(d)
+    for name in ("log2", "log10"):
+        model = fastglm.fit(f"y ~ {name}(x)", d, family="poisson")
+        np.testing.assert_allclose(model.marginal_effects(d), natural, rtol=1e-4)

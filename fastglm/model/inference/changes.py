@@ -12,7 +12,7 @@ from fastglm.design.formula import Variable
 from fastglm.design.layout import BINNED
 from fastglm.design.matrix import Design, Product
 from fastglm.expressions import Column, Expr, columns
-from fastglm.model.inference.slopes import ONE, ZERO, curve_slope, derivative
+from fastglm.model.inference.slopes import ONE, ZERO, curve_derivative, derivative
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Section(Design):
 
 def _section(design: Design, products: Sequence[Product]) -> Section:
     chosen = tuple(sorted(products, key=lambda product: product.start))
-    return Section(design.layout, design.factors, design.curves, False, chosen)
+    return Section(design.layout, design.factors, design.curves, chosen=chosen)
 
 
 def _holding(design: Design, variables: Sequence[Variable]) -> list[Product]:
@@ -44,11 +44,15 @@ def _holding(design: Design, variables: Sequence[Variable]) -> list[Product]:
 
 
 class Slope(NamedTuple):
-    """A number. Each link of its chain rule is a variable's derivative by it,
-    and the columns' derivatives by that variable, for rows that end in a row of ones.
+    """The derivative of the predictors by a number, whose values are `expr`.
+
+    `chain` has a term of the chain rule for each variable that depends on the number: the
+    variable's derivative by it, and the section whose columns are the design's derivatives
+    by that variable. `offsets` are the derivatives of the offsets.
     """
 
     name: str
+    expr: Expr
     chain: tuple[tuple[Expr, Section], ...]
     offsets: tuple[Expr, ...] = ()
 
@@ -56,7 +60,7 @@ class Slope(NamedTuple):
 class Contrast(NamedTuple):
     """A variable with `levels`, and the `section` of the design that it moves.
 
-    `factor` is the place of the codes that take each level in turn. The `others`,
+    `factor` is the index of the codes that take each level in turn. The `others`,
     which may be offsets, are computed with `column` set to each of `values`; without a
     column, they are 0 and then 1.
     """
@@ -72,11 +76,15 @@ class Contrast(NamedTuple):
 
 
 def _by_variable(design: Design, variable: Variable, ones: int) -> Section:
+    """The derivatives of the design's columns by a variable.
+
+    Where a product holds the variable itself, the row of ones takes its place.
+    """
     row, products = design.layout.number_rows[variable.name], []
     for product in _holding(design, [variable]):
         numbers = tuple(ones if at == row else at for at in product.numbers)
         curves = tuple(
-            (at, curve_slope(curve) if at == row else curve)
+            (at, curve_derivative(curve) if at == row else curve)
             for at, curve in product.curves
         )
         products.append(product._replace(numbers=numbers, curves=curves))
@@ -128,7 +136,7 @@ def _of_number(
                 chain.append((slope, _by_variable(design, variable, ones)))
     offsets = (derivative(v.expr, column) for v in layout.inputs.offsets)
     moving = tuple(slope for slope in offsets if slope != ZERO)
-    return Slope(column, tuple(chain), moving) if chain else None
+    return Slope(column, Column(column), tuple(chain), moving) if chain else None
 
 
 def _of_variable(
@@ -140,7 +148,8 @@ def _of_variable(
     if design.layout.kind(variable) == "boolean":
         section = _section(design, _holding(design, [variable]))
         return Contrast(name, ["False", "True"], 0, section, None, (variable,))
-    return Slope(name, ((ONE, _by_variable(design, variable, ones)),))
+    expr = design.layout.measures[variable.name].expr
+    return Slope(name, expr, ((ONE, _by_variable(design, variable, ones)),))
 
 
 def _used(variable: Variable) -> tuple[str, ...]:
@@ -148,9 +157,9 @@ def _used(variable: Variable) -> tuple[str, ...]:
 
 
 def changes(design: Design, ones: int) -> Iterator[Slope | Contrast]:
-    """One for each column of the terms, where a column has a slope or levels.
+    """The change for each data column that the terms use: its slope, or its levels.
 
-    `ones` is the place of a row of ones among the numbers. Columns of absorbed effects
+    `ones` is the index of a row of ones among the numbers. Columns of absorbed effects
     are left out.
     """
     users: dict[str, list[Variable]] = {}

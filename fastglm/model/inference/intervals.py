@@ -13,6 +13,9 @@ from fastglm.model.scoring import Scorer, gather_scores
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value, require_covariance
 
+# The rows of the covariance's root that multiply a block together, to bound memory.
+_AT_ONCE = 16
+
 
 def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
     """Rows `r` and signs `s` such that the covariance is the sum of `s r r'`."""
@@ -23,25 +26,28 @@ def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
     values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
     root = np.zeros((len(values), state.design.width))
     root[:, covariance.indices[own]] = (vectors * np.sqrt(np.abs(values))).T * scale
-    return root, np.sign(values) + 0 * covariance.matrix.sum()
+    if np.isnan(covariance.matrix).any():
+        values[:] = np.nan
+    return root, np.sign(values)
 
 
 def _bounds(
     root: np.ndarray,
     signs: np.ndarray,
-    reach: float,
+    critical: float,
     scorer: Scorer,
     rows: Rows,
     block: Block,
 ) -> np.ndarray:
+    """Each row's mean, and the means at both ends of its predictor's Wald interval."""
     predictor, variance = scorer.predictor, np.zeros(block.rows)
-    for at in range(0, len(root), 16):
-        parts = product(block, root[at : at + 16])
-        variance += np.einsum("i,ij,ij->j", signs[at : at + 16], parts, parts)
+    for at in range(0, len(root), _AT_ONCE):
+        parts = product(block, root[at : at + _AT_ONCE])
+        variance += np.einsum("i,ij,ij->j", signs[at : at + _AT_ONCE], parts, parts)
     (eta,) = scorer.eta(rows, block)
     # A row at a separated fit's limit has no interval.
     variance[predictor.pushed(np.zeros((1, block.rows)), block)[0] != 0] = np.nan
-    ends = eta + reach * np.sqrt(variance) * np.array([[-1], [1]])
+    ends = eta + critical * np.sqrt(variance) * np.array([[-1], [1]])
     link = predictor.family.function
     if link.ends[0] is None and predictor.family.link != "identity":
         ends = np.where(ends * eta < 0, 0 * eta, ends)  # a power link ends at zero
@@ -49,16 +55,21 @@ def _bounds(
 
 
 def predict_interval(
-    state: State, data: Any, level: float, unseen: str, offset: bool
+    state: State,
+    data: Any,
+    level: float,
+    unseen: str,
+    offset: bool,
+    memory: int | str | None = None,
 ) -> pd.DataFrame:
     """See `Model.predict_interval`."""
-    if state.several or state.design.absorbed:
+    if state.family.is_multiclass or state.design.absorbed:
         reason = (
             "several classes"
-            if state.several
+            if state.family.is_multiclass
             else "absorbed effects, which have no covariance"
         )
         raise Error(f"predict_interval is not available for a model with {reason}.")
     function = partial(_bounds, *_root(state), critical_value(state, level))
-    scores = gather_scores(state, data, function, 3, unseen, offset)
+    scores = gather_scores(state, data, function, 3, unseen, offset, memory)
     return pd.DataFrame(scores.T, columns=["mean", "lower", "upper"])

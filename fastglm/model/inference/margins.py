@@ -4,6 +4,7 @@ The pass sums each effect and its gradient by the coefficients of the plain colu
 level moves only its own section of the design, so the rest is evaluated once.
 """
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,33 +28,48 @@ from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.kernels.block import Block, add_transposed, product
+from fastglm.model.caveats import warn_about_rows
 from fastglm.model.inference.changes import Contrast, Section, Slope, changes
 from fastglm.model.inference.slopes import ONE
-from fastglm.model.scoring import Scorer, open_scorer, warn_unseen
+from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value, wald_table
 from fastglm.passes.sweep import Sums, combine, view_rows
 from fastglm.sources import Batch
 
+# Two rows that the fit determines differ by at most this along `State.null_space`.
+_DETERMINED = 2
+# A predictor's derivative along a limit that is below this is rounding.
+_LIMIT_ROUNDING = 1e-9 * MOVED
+# A standard deviation below this share of the mean is lost in the sums of squares.
+_CONSTANT = 1e-7
+# The most numbers in a slice of the basis's matrix.
+_SLICE = 2**22
+
 
 @dataclass(frozen=True, eq=False)
 class _Plan:
-    """`stack` has the plain coefficients, and under them those of each limit."""
+    """What the pass needs, with all coefficients for the plain columns.
+
+    `stack` has the fitted coefficients, and under them those of each limit. `aliased` holds
+    the indices of columns, and `gradients` says whether standard errors are wanted.
+    """
 
     scorer: Scorer
+    family: Family
     changes: Sequence[Slope | Contrast]
     stack: np.ndarray
+    null_space: np.ndarray
     classes: int
     aliased: np.ndarray
     gradients: bool
 
 
-def _jacobian(family: Family, eta: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """The derivative of each class's mean by each predictor."""
-    if family.columns[1] <= 2:
-        return np.broadcast_to(family.function.slope(eta, mean), eta.shape)[None]
-    own = np.eye(len(mean))[:, -len(eta) :, None]
-    return mean[:, None] * (own - mean[-len(eta) :])
+def _section_product(section: Section, block: Block, rows: np.ndarray) -> np.ndarray:
+    """A section's block times its part of each row of coefficients."""
+    if not len(rows):
+        return np.zeros((0, block.rows))
+    return product(block, np.c_[np.zeros(len(rows)), rows[:, section.indices]])
 
 
 def _accumulate(block: Block, vectors: np.ndarray) -> np.ndarray:
@@ -67,7 +83,7 @@ class _View:
     """Some rows at the fitted coefficients, and their share of each effect.
 
     Under a change's number `n`, the sums hold each level's `value` and `gradient`,
-    whether it leans on an `aliased` column, and whether it moves along a `limit`.
+    whether the fit leaves it `undetermined`, and whether it moves along a `limit`.
     """
 
     def __init__(
@@ -79,7 +95,7 @@ class _View:
     ) -> None:
         self.plan, self.table, self.known = plan, table, known
         self.design, self.layout = plan.scorer.design, plan.scorer.layout
-        self.family, weight = plan.scorer.predictor.family, self.layout.weight(rows)
+        self.family, weight = plan.family, self.layout.weight(rows)
         self.weight = np.ones(len(rows)) if weight is None else weight
         self.offset, self.block = (
             self.layout.offset(rows),
@@ -101,18 +117,20 @@ class _View:
         for move in moves:
             eta = self.family.push(eta, move)
         mean = self.family.mean(eta)
-        return eta, mean, _jacobian(self.family, eta, mean) * self.weight
+        return eta, mean, self.family.mean_jacobian(eta) * self.weight
 
     def _part(
         self, section: Section, rows: Rows, known: dict[int, np.ndarray]
     ) -> tuple[Block, np.ndarray]:
         """A section's block, and its share of the linear predictors."""
-        stack, block = self.plan.stack, section.block(rows, known)
-        return block, product(
-            block, np.c_[np.zeros(len(stack)), stack[:, section.indices]]
-        )
+        block = section.block(rows, known)
+        return block, _section_product(section, block, self.plan.stack)
 
-    def _leans(self, section: Section, block: Block, weight: np.ndarray) -> bool:
+    def _null_part(self, section: Section, block: Block) -> np.ndarray:
+        """A section's share of each row's move along the null space."""
+        return _section_product(section, block, self.plan.null_space)
+
+    def _uses_aliased(self, section: Section, block: Block, weight: np.ndarray) -> bool:
         """Whether some row has a value in an aliased column of the section."""
         lost = np.isin(section.indices, self.plan.aliased)
         if not lost.any():
@@ -131,56 +149,60 @@ class _View:
     def add_slope(self, sums: Sums, n: int, slope: Slope) -> None:
         """The mean's derivative is its Jacobian times that of the predictors."""
         count, parts = self.family.predictors, []
-        rise, leans = np.zeros(self.linear.shape), False
+        derivative, undetermined = np.zeros(self.linear.shape), False
+        along_null = np.zeros((len(self.plan.null_space), len(self.rows)))
         for expr, section in slope.chain:
             inner = 1.0 if expr == ONE else numbers(evaluate(expr, self.table))
             block, part = self._part(section, self.rows, self.known)
-            rise += np.where(part == 0, 0, part * inner)
-            leans |= self._leans(section, block, self.weight * inner)
+            derivative += np.where(part == 0, 0, part * inner)
+            along_null += self._null_part(section, block) * inner
+            undetermined |= self._uses_aliased(section, block, self.weight * inner)
             parts.append((section, block, inner))
         for expr in slope.offsets:
-            rise[:count] += numbers(evaluate(expr, self.table))
-        each = np.einsum("kjr,jr->kr", self.jacobian, rise[:count])
+            derivative[:count] += numbers(evaluate(expr, self.table))
+        of_eta, of_limits = derivative[:count], derivative[count:]
         # Along a limit the mean is a step, and has no slope.
-        leans |= bool(np.abs(rise[count:]).max(initial=0) > 1e-9 * MOVED)
-        self._record(sums, n, 1, 0, value=each.sum(axis=1), aliased=leans, limit=0)
+        undetermined |= bool(np.abs(of_limits).max(initial=0) > _LIMIT_ROUNDING)
+        value = np.einsum("kjr,jr->k", self.jacobian, of_eta)
+        self._record(sums, n, 1, 0, value=value, undetermined=undetermined, limit=0)
+        if len(along_null):
+            x = np.nan_to_num(numbers(evaluate(slope.expr, self.table)))
+            moments = np.array([x, x * x, (along_null**2).max(axis=0)]) @ self.weight
+            sums.add(f"moments {n}", moments)
         if self.plan.gradients:
-            gradient = _accumulate(self.block, self._bend(rise[:count], each))
+            second = self.family.mean_hessian_product(self.eta, of_eta) * self.weight
+            gradient = _accumulate(self.block, second)
             for section, block, inner in parts:
                 direct = _accumulate(block, self.jacobian * inner)
                 gradient[..., section.indices] += direct[..., 1:]
             self._record(sums, n, 1, 0, gradient=gradient)
 
-    def _bend(self, rise: np.ndarray, each: np.ndarray) -> np.ndarray:
-        """The derivative of each class's weighted slope by each predictor."""
-        if self.family.columns[1] <= 2:
-            return (each * self.family.function.bend(self.eta, self.mean))[None]
-        # The slope of class k is mean[k] * (rise[k] - the mean of rise).
-        ahead = np.zeros(self.mean.shape)
-        ahead[-len(rise) :] = rise
-        ahead -= (self.mean * ahead).sum(axis=0)
-        return self.jacobian * ahead[:, None] - self.mean[:, None] * each[-len(rise) :]
-
     def add_contrast(self, sums: Sums, n: int, contrast: Contrast) -> None:
         """The sum of the means with every row at each level in turn."""
         section, size = contrast.section, len(contrast.levels)
-        rest = self.linear - self._part(section, self.rows, self.known)[1]
+        block, part = self._part(section, self.rows, self.known)
+        rest, origin = self.linear - part, self._null_part(section, block)
         alone = not contrast.others and section.width == 1 + size
         simple = len(rest) == len(self.mean) == 1 and section.chosen[0].indicator
         if alone and simple and self.family.link in ("log", "identity"):
-            self._add_factored(sums, n, contrast, rest)
+            self._add_factored(sums, n, contrast, rest, origin)
             return
         rows, count = self.rows.take(np.arange(len(self.rows))), self.family.predictors
         known = {at: mask for at, mask in self.known.items() if at != contrast.factor}
-        base = None
         for level in sorted(range(size), key=lambda at: at != contrast.reference):
             self._set(rows, contrast, level)
             block, part = self._part(section, rows, known)
             _, mean, jacobian = self._means(rest + part, self.layout.offset(rows))
-            base = part[count:] if base is None else base
+            along_null = self._null_part(section, block)
+            if level == contrast.reference:
+                base = part[count:]
+                # Under the identity link, only the difference must be determined.
+                origin = along_null if self.family.link == "identity" else origin
+            left_span = (np.abs(along_null - origin) > _DETERMINED) & (self.weight > 0)
             found = {
                 "value": np.einsum("kr,r->k", mean, self.weight),
-                "aliased": self._leans(section, block, self.weight),
+                "undetermined": left_span.any()
+                or self._uses_aliased(section, block, self.weight),
                 "limit": np.abs(part[count:] - base).max(initial=0) > MOVED,
             }
             if self.plan.gradients:
@@ -189,22 +211,41 @@ class _View:
             self._record(sums, n, size, level, **found)
 
     def _add_factored(
-        self, sums: Sums, n: int, contrast: Contrast, rest: np.ndarray
+        self,
+        sums: Sums,
+        n: int,
+        contrast: Contrast,
+        rest: np.ndarray,
+        origin: np.ndarray,
     ) -> None:
-        """All levels at once, where a level only multiplies the mean or adds to it."""
+        """All levels at once, where a level only multiplies the mean or adds to it.
+
+        `rest` is the predictor without the factor, and `origin` the factor's `_null_part`.
+        """
         indices = contrast.section.indices
         b, size = self.plan.stack[0, indices], len(indices)
         jacobian = self._means(rest, self.offset)[2]
-        logged, rise = self.family.link == "log", jacobian.sum()
+        logged, total = self.family.link == "log", jacobian.sum()
         scale = np.exp(b) if logged else np.ones(size)
+        along_null = self.plan.null_space[:, indices]
+        origin = (
+            origin[:, self.weight > 0]
+            if logged
+            else along_null[:, [contrast.reference]]
+        )
+        farthest = np.maximum(
+            along_null - origin.min(axis=1, keepdims=True, initial=np.inf),
+            origin.max(axis=1, keepdims=True, initial=-np.inf) - along_null,
+        )
         found = {
-            "value": (rise * (scale if logged else b))[:, None],  # up to a constant
-            "aliased": np.isin(indices, self.plan.aliased),
+            "value": (total * (scale if logged else b))[:, None],  # up to a constant
+            "undetermined": np.isin(indices, self.plan.aliased)
+            | (farthest > _DETERMINED).any(axis=0),
             "limit": 0,
         }
         if self.plan.gradients:
             gradient = np.outer(scale, _accumulate(self.block, jacobian))
-            gradient[:, indices] = np.diag(rise * scale)
+            gradient[:, indices] = np.diag(total * scale)
             found["gradient"] = gradient[:, None, None]
         self._record(sums, n, size, slice(None), **found)
 
@@ -277,13 +318,27 @@ def _errors(state: State, gradient: np.ndarray) -> np.ndarray:
     """The root of `g'Vg`, in the working columns, where `V` keeps its digits."""
     basis, covariance = state.predictor.basis, state.covariance
     assert covariance is not None
-    gradient[..., 1 : 1 + len(basis.centre)] -= gradient[..., :1] * basis.centre
-    if len(basis.targets):
-        gradient[..., basis.targets] = gradient @ basis.mixes.T
+    width = state.design.width
     own = covariance.indices < state.predictor.coefficients.size
-    flat = gradient.reshape(*gradient.shape[:2], state.predictor.coefficients.size)
-    g = flat[..., covariance.indices[own]]
+    predictors, columns = np.divmod(covariance.indices[own], width)
+    # The gradient by a working coefficient is the plain one times that coefficient's image.
+    working, free = np.zeros(gradient.shape), np.unique(columns)
+    for some in np.array_split(free, 1 + len(free) * width // _SLICE):
+        units = (some[:, None] == np.arange(width)).astype(float)
+        working[..., some] = gradient @ basis.to_plain(units).T
+    g = working[..., predictors, columns]
     return np.sqrt(((g @ covariance.matrix[np.ix_(own, own)]) * g).sum(axis=-1))
+
+
+def _moves_along_null_space(mean: float, mean_square: float, squared: float) -> bool:
+    """Whether a step of one standard deviation in a number leaves what the fit determines.
+
+    `squared` is the mean squared derivative of the rows' moves along the null space.
+    """
+    spread = math.sqrt(max(mean_square - mean * mean, 0))
+    if spread <= _CONSTANT * abs(mean):
+        spread = abs(mean) or 1.0
+    return spread * math.sqrt(squared) > _DETERMINED
 
 
 def _finish(
@@ -291,18 +346,21 @@ def _finish(
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The names of a change's effects, and their estimates and errors by class."""
     value, gradient = sums[f"value {n}"], sums.get(f"gradient {n}")
-    aliased, limit, names = sums[f"aliased {n}"] > 0, sums[f"limit {n}"] > 0, ["slope"]
+    undetermined, limit = sums[f"undetermined {n}"] > 0, sums[f"limit {n}"] > 0
+    names = ["slope"]
+    if f"moments {n}" in sums:
+        undetermined |= _moves_along_null_space(*sums[f"moments {n}"] / sums["weight"])
     if isinstance(change, Contrast):
         base, levels = change.reference, change.levels
         rest = np.flatnonzero(np.arange(len(levels)) != base)
         names = [f"{levels[at]} - {levels[base]}" for at in rest]
         value, limit = value[rest] - value[base], limit[rest]
-        aliased = aliased[rest] | aliased[base]
+        undetermined = undetermined[rest] | undetermined[base]
         gradient = None if gradient is None else gradient[rest] - gradient[base]
     errors = np.full(value.shape, np.nan)
     if gradient is not None:
         errors = _errors(state, gradient / sums["weight"])
-    value[aliased], errors[aliased | limit] = np.nan, np.nan
+    value[undetermined], errors[undetermined | limit] = np.nan, np.nan
     return names, value / sums["weight"], errors
 
 
@@ -311,24 +369,29 @@ def _plan(state: State, scorer: Scorer) -> _Plan:
     limits = [predictor.basis.to_plain(limit) for limit in predictor.limits]
     # Absorbed effects have no covariance, and cancel only under the identity link.
     covered = not design.absorbed or predictor.family.link == "identity"
+    null_space = np.zeros((0, design.width))
+    if len(state.null_space) and scorer.unseen != "reference":
+        null_space = predictor.basis.to_plain(state.null_space)
     return _Plan(
         scorer,
+        state.family,
         list(changes(design, scorer.layout.height)),
         np.vstack([state.plain, *limits]),
-        len(state.classes) if state.several else 1,
+        null_space,
+        len(state.classes) if state.family.is_multiclass else 1,
         np.intersect1d(state.aliased, design.columns.indices),
         covered and state.covariance is not None,
     )
 
 
 def marginal_effects(
-    state: State, data: Any, level: float, unseen: str
+    state: State, data: Any, level: float, unseen: str, memory: int | str | None = None
 ) -> pd.DataFrame:
     """See `Model.marginal_effects`."""
     critical_value(state, level)  # a wrong level is refused before the read
     fitted = state.design.layout.inputs
     inputs = Inputs(fitted.formula, None, fitted.weights, fitted.frequencies)
-    with Engine() as engine:
+    with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs)
         plan = _plan(state, scorer)
         job = partial(_sum_effects, plan)
@@ -336,7 +399,7 @@ def marginal_effects(
     if "weight" not in sums:
         raise DataError(f"{source.name} has no complete rows to average over.")
     counts: Counter[str] = sums["counts"]
-    warn_unseen(counts, unseen)
+    warn_about_rows(counts, unseen)
     if counts["missing"]:
         text = f"{counts['missing']:,} of {counts['rows']:,} rows lack a value"
         warnings.warn(f"{text}, and are left out of the average.", FitWarning, 3)
@@ -347,7 +410,10 @@ def marginal_effects(
             keys += [(change.name, name) for name in names]
             parts.append(np.array(found))
     estimates, errors = np.concatenate(parts, axis=1).transpose(0, 2, 1).reshape(2, -1)
-    heads = ["class"] * state.several + ["variable", "contrast"]
-    full = [(k, *key) for k in state.classes for key in keys] if state.several else keys
-    index = pd.MultiIndex.from_tuples(full, names=heads)
+    heads = ["variable", "contrast"]
+    if state.family.is_multiclass:
+        by_class = [(name, *key) for name in state.classes for key in keys]
+        index = pd.MultiIndex.from_tuples(by_class, names=["class", *heads])
+    else:
+        index = pd.MultiIndex.from_tuples(keys, names=heads)
     return wald_table(state, estimates, errors, level, index)

@@ -1,5 +1,6 @@
 """Exact derivatives of expressions and curves."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +34,8 @@ def _partials(call: Call) -> tuple[Expr, ...]:
     a, b, minus = call.args[0], call.args[-1], Literal(-1.0)
     return {
         "I": (ONE,),
+        "as_number": (ONE,),
+        "as_integer": (ONE,),
         "+": (ONE, ONE),
         "-": (ONE, minus),
         "neg": (minus,),
@@ -44,6 +47,8 @@ def _partials(call: Call) -> tuple[Expr, ...]:
             _call("*", call, _call("log", a)),
         ),
         "log": (_call("/", ONE, a),),
+        "log2": (_call("/", Literal(1 / math.log(2)), a),),
+        "log10": (_call("/", Literal(1 / math.log(10)), a),),
         "log1p": (_call("/", ONE, _call("+", ONE, a)),),
         "exp": (call,),
         "sqrt": (_call("/", Literal(0.5), call),),
@@ -72,7 +77,7 @@ def derivative(expr: Expr, column: str) -> Expr:
     return total
 
 
-def curve_slope(curve: Curve) -> Curve:
+def curve_derivative(curve: Curve) -> Curve:
     """The curve whose columns are the derivatives of this one's."""
     table = np.zeros_like(curve.table)
     powers = np.arange(table.shape[2] - 1, 0, -1)

@@ -1,10 +1,9 @@
 """A model's prediction as one SQL expression.
 
 It is a CASE whose branches take the rows without a prediction, so that its last value,
-the arithmetic, never meets a NULL.
+the family's mean, never meets a NULL.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from fastglm.design.curves import Curve
-from fastglm.design.layout import ABSORBED
-from fastglm.design.matrix import Design, Product
+from fastglm.design.matrix import Product
 from fastglm.errors import choose
 from fastglm.expressions.sql import exp
-from fastglm.families import Multinomial
-from fastglm.families.base import MOVED
-from fastglm.model.output import sql_links
+from fastglm.families.sql import SqlPredictors
 from fastglm.model.output.sql_dialect import Dialect, case, total
 from fastglm.model.output.sql_levels import Bands, Levels, number
 from fastglm.model.scoring import UNSEEN
@@ -33,14 +29,16 @@ def to_sql(state: State, dialect: str, unseen: str) -> str | dict[Any, str]:
     """See `Model.to_sql`."""
     sql = Dialect(dialect, state.design.layout.kinds, state.zones)
     printer = _Printer(state, sql, choose("unseen", unseen, UNSEEN))
-    guards = [*printer.missing(), *printer.refused()]
-    if state.several:
-        shares = _shares(state, printer)
-        return {name: case(guards, text) for name, text in zip(state.classes, shares)}
-    (coefficients,) = state.predictor.coefficients
-    eta = total([printer.linear(coefficients), *printer.offsets])
-    mean = sql_links.MEANS[state.predictor.family.link](sql, eta)
-    return case([*guards, *_limits(state, printer)], mean)
+    guards = [*printer.missing(), *printer.refused(), *printer.undetermined()]
+    predictors = SqlPredictors(
+        printer.linear,
+        state.predictor.coefficients,
+        state.predictor.limits,
+        printer.offsets,
+        printer.without_effect(),
+    )
+    means = [case(guards, mean) for mean in state.family.mean_sql(sql, predictors)]
+    return dict(zip(state.classes, means)) if state.family.is_multiclass else means[0]
 
 
 def select_list(expressions: Mapping[Any, str], dialect: str) -> str:
@@ -52,47 +50,12 @@ def select_list(expressions: Mapping[Any, str], dialect: str) -> str:
     )
 
 
-def _limits(state: State, printer: "_Printer") -> Branches:
-    """The rows whose linear predictor is infinite or unknown."""
-    sql, predictor = printer.sql, state.predictor
-    family = predictor.family
-    for (limit,) in predictor.limits:
-        ends = family.mean(family.push(np.zeros((1, 2)), np.array([[-1.0, 1.0]])))[0]
-        move = printer.linear(limit)
-        yield f"{move} < {sql.number(-MOVED)}", sql.number(ends[0])
-        yield f"{move} > {sql.number(MOVED)}", sql.number(ends[1])
-    for effect in state.design.absorbed:
-        if (lost := np.isnan(predictor.coefficients[0, effect.span])).any():
-            marks = ["1" if mark else "0" for mark in lost]
-            yield f"{printer.factors[effect.factors[0]].lookup(marks, '0')} = 1", "NULL"
-    for offset in printer.offsets if family.function.ends[0] else ():
-        yield f"{offset} = {sql.number(-math.inf)}", printer.zero  # no exposure
-
-
-def _shares(state: State, printer: "_Printer") -> Iterator[str]:
-    """Each class's share. An offset adds the same to all, and cancels."""
-    predictor, family = state.predictor, state.predictor.family
-    reference = isinstance(family, Multinomial) and not family.symmetric
-    coefficients, *limits = (
-        np.vstack([np.zeros((int(reference), predictor.width)), rows])
-        for rows in (predictor.coefficients, *predictor.limits)
-    )
-    if limits:
-        etas, *moves = ([*map(printer.linear, b)] for b in (coefficients, *limits))
-        for own in range(len(etas)):
-            yield sql_links.limiting_share(printer.sql, etas, moves, own)
-        return
-    for own, row in enumerate(coefficients):
-        leads = np.delete(coefficients, own, axis=0) - row
-        yield sql_links.share(printer.sql, [*map(printer.linear, leads)])
-
-
 class _Printer:
     """A design's variables, their checks, and linear functions of its columns."""
 
     def __init__(self, state: State, sql: Dialect, unseen: str) -> None:
         self.sql, self._unseen, self._basis = sql, unseen, state.predictor.basis
-        self._design: Design = state.design
+        self._state, self._design = state, state.design
         layout, factors = state.design.layout, state.design.factors
         self.zero = sql.number(0)
         self._numbers = [number(v.expr, layout, sql) for v in layout.measures.values()]
@@ -123,6 +86,31 @@ class _Printer:
                 error = self.sql.failure(f"{variable.name} has {fault}", levels.subject)
                 yield test, error if self._unseen == "error" else "NULL"
 
+    def undetermined(self) -> Branches:
+        """The rows that move along the fit's null space."""
+        if self._unseen == "reference":
+            return
+        sql, state = self.sql, self._state
+        # As in `predict`, a level without an effect gives NULL in any case.
+        exceptions = "".join(f" AND NOT ({test})" for test in self.without_effect())
+        for direction, terms in zip(state.null_space, state.null_space_terms):
+            message = f"the fit does not determine this combination of {terms}"
+            error = sql.failure(message, sql.text("no prediction"))
+            test = f"ABS({self.linear(direction)}) > 1{exceptions}"
+            yield test, error if self._unseen == "error" else "NULL"
+
+    def without_effect(self) -> list[str]:
+        """The conditions for an absorbed level whose rows were all dropped from the fit."""
+        tests = []
+        for effect in self._design.absorbed:
+            dropped = np.isnan(self._state.predictor.coefficients[0, effect.span])
+            if dropped.any():
+                marks = ["1" if mark else "0" for mark in dropped]
+                tests.append(
+                    f"{self.factors[effect.factors[0]].lookup(marks, '0')} = 1"
+                )
+        return tests
+
     def linear(self, working: np.ndarray) -> str:
         """The columns times their working coefficients, as an operand."""
         sql, centre = self.sql, self._basis.centre
@@ -148,21 +136,22 @@ class _Printer:
         return total([sql.number(constant), *terms])
 
     def _cells(self, product: Product, b: np.ndarray, done: int = 0) -> str:
-        """A product less its plain numbers. `b` has an axis for each variable left."""
+        """A product's factors and curves times `b`, as nested look-ups by level.
+
+        `b` has an axis for each curve, and then for each factor after the first `done`.
+        """
         if not b.any():
             return self.zero
         if done == len(product.factors):
             return self._curves(product.curves, b)
-        levels = self.factors[product.factors[done]]
+        index = product.factors[done]
+        levels = self.factors[index]
         factor, by_level = levels.factor, np.moveaxis(b, len(product.curves), 0)
         values = [self._cells(product, part, done + 1) for part in by_level]
         default = self.zero
-        referenced = factor.variable.transform not in (ABSORBED, "i")
         if factor.pooled:
             default = values[-1]
-        elif (
-            self._unseen == "reference" and referenced and not self._design.every_level
-        ):
+        elif self._unseen == "reference" and self._design.has_reference(index):
             default = values[factor.reference]
         return levels.lookup(values, default)
 

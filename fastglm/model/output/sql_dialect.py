@@ -41,6 +41,9 @@ class Dialect:
     `columns` are names that it must not hide, and `zones` their time zones in the fit.
     """
 
+    case = staticmethod(case)
+    total = staticmethod(total)
+
     def __init__(
         self,
         name: str,
