@@ -8,6 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from fastglm.errors import DataError
+from fastglm.expressions.text import composed
 from fastglm.jit import ordered_kernel
 
 Hashes = npt.NDArray[np.uint64]
@@ -22,7 +23,10 @@ _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def hash_values(array: pa.Array) -> Hashes:
-    """A hash of each value, whatever its width or encoding; 7 and 7.0 are equal."""
+    """A hash of each value, whatever its width, unit, encoding or Unicode form.
+
+    7 and 7.0 are equal.
+    """
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     if array.null_count == len(array):
@@ -80,12 +84,12 @@ def _hash_present(array: pa.Array) -> Hashes:
         return _hash_floats(values, values.view(np.uint64))
     if types.is_date(kind):
         return _hash_present(array.cast(pa.timestamp("ms")))
-    if types.is_timestamp(kind):
+    if types.is_timestamp(kind) or types.is_duration(kind):
         ticks = _TICKS[kind.unit]
         seconds, rest = np.divmod(_raw(array, np.int64).view(np.int64), ticks)
         return _mix(_bits(seconds), _bits(rest * (10**9 // ticks)))
     if kind in (pa.string(), pa.large_string(), pa.string_view()):
-        array = array.cast(pa.large_string())
+        array = composed(array).cast(pa.large_string())
         text = np.frombuffer(array.buffers()[2] or b"", np.uint8)
         return _hash_text(_bits(_raw(array, np.int64, 1)), _frozen(text).view(np.uint8))
     raise DataError(f"Values of type {kind} cannot be keys. Use integers or text.")

@@ -108,7 +108,8 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     absorbed = _absorbed(effects, text)
     taken = {name for outcome in response for name in columns(outcome.expr)}
     taken |= {key.name for key in absorbed}
-    rest = [name for name in available if name not in taken]
+    other_case = {name.lower() for name in taken.difference(available)}
+    rest = [n for n in available if n not in taken and n.lower() not in other_case]
     if not rest and any(token[0] == "." for token in right):
         raise unreadable(text, "'.' stands for the other columns, and there are none")
     expansion = Expansion(right, rest)

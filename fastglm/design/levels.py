@@ -1,5 +1,6 @@
 """Factors: labels to codes, and the levels that a fit learns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +15,16 @@ from fastglm.design.formula import Variable
 from fastglm.design.tallies import Tally as Tally
 from fastglm.design.tallies import merge as merge
 from fastglm.errors import DataError, FormulaError, suggestion
-from fastglm.expressions.arrays import present, valid, values, wrap
+from fastglm.expressions import kind_of
+from fastglm.expressions.arrays import numbers, present, valid, values, wrap
+from fastglm.expressions.text import composed, nfc
+from fastglm.expressions.times import days
 
 MISSING, OTHER = "(missing)", "(other)"
 # Between the parts of a label of `a^b`: a control character that labels do not hold.
 JOINT = "\x1f"
+# A long whole float among those parts, as models of format 1 spell it.
+_WITH_EXPONENT = rf"(?<![^{JOINT}])-?\d(\.\d+)?e\+1\d(?![^{JOINT}])"
 
 # Each row's code, the labels that they index, and the rows that have none, if any.
 Encoded = tuple[np.ndarray, pa.Array, np.ndarray | None]
@@ -47,6 +53,8 @@ def _plain(labels: pa.Array) -> pa.Array:
         return wrap(values(labels).astype(float) + 0.0, valid(labels))  # -0 is 0
     if pa.types.is_integer(kind):
         return labels if kind == pa.uint64() else labels.cast(pa.int64())
+    if pa.types.is_duration(kind):
+        return days(labels)
     if pa.types.is_timestamp(kind):  # no trailing zeros, which depend on the unit
         zeros = r" 00:00:00(?:\.0+)?$|(?:\.0+|(\.\d*[1-9])0+)($|[Z+-])"
         return pc.replace_substring_regex(labels.cast(pa.string()), zeros, r"\1\2")
@@ -65,11 +73,34 @@ def encode_together(arrays: Sequence[pa.Array]) -> Encoded:
         pairs = wrap(codes.astype(np.int64) * len(names) + more).dictionary_encode()
         left, right = np.divmod(values(pairs.dictionary), len(names))
         parts = (labels.take(wrap(left)), names.take(wrap(right)))
-        labels = pc.binary_join_element_wise(
-            *(p.cast(pa.string()) for p in parts), JOINT
-        )
+        labels = pc.binary_join_element_wise(*map(_as_text, parts), JOINT)
         codes = values(pairs.indices)
     return codes, labels, absent
+
+
+def _as_text(labels: pa.Array) -> pa.Array:
+    """Labels as text. A whole float is spelled as the integer that it equals."""
+    texts = labels.cast(pa.string())
+    if not pa.types.is_floating(labels.type):
+        return texts
+    x = numbers(labels)
+    whole = (x == np.floor(x)) & (np.abs(x) < 2.0**63)
+    integers = wrap(np.where(whole, x, 0).astype(np.int64))
+    return pc.if_else(wrap(whole), integers.cast(pa.string()), texts)
+
+
+def float32_digits(labels: pa.Array) -> pa.Array:
+    """Each number as the shortest decimal with the same float32: 0.1 for 0.10000000149."""
+    single = labels.cast(pa.float64(), safe=False).cast(pa.float32(), safe=False)
+    return single.cast(pa.string()).cast(pa.float64())
+
+
+def _canonical(variable: Variable, labels: pa.Array) -> pa.Array:
+    """The label of each one's level: text in NFC, and float32 in its own digits."""
+    is_number = kind_of(labels.type) in ("number", "integer")
+    if variable.float32 and is_number and variable.transform != "cut":
+        return float32_digits(labels)
+    return composed(labels)
 
 
 def positions(labels: pa.Array, among: pa.Array) -> np.ndarray:
@@ -110,29 +141,48 @@ class Factor:
     def _bands(self) -> list[str]:
         return _intervals(self.variable, self.breaks) if self.breaks else []
 
+    @cached_property
+    def _plain_labels(self) -> pa.Array:
+        """The labels, with the long ids of `a^b` in plain digits."""
+        if self.labels.type != pa.string() or not (
+            pc.any(pc.match_substring(self.labels, "e+1")).as_py()
+        ):
+            return self.labels
+        return pa.array(
+            re.sub(_WITH_EXPONENT, lambda found: f"{float(found[0]):.0f}", label)
+            if label and JOINT in label
+            else label
+            for label in self.labels.to_pylist()
+        )
+
     def spell(self, label: Any) -> str:
         """The name of a label."""
-        return self._bands[label] if self._bands else _spelled(label)
+        return self._bands[label] if self._bands else level_name(label)
 
     def codes(self, labels: pa.Array) -> np.ndarray:
         """The level of each label, or -1 for one that the fit did not see."""
         found = positions(labels, self.labels)
+        if (found < 0).any():
+            again = positions(_canonical(self.variable, labels), self._plain_labels)
+            found = np.where(found < 0, again, found)
         return np.where(found < 0, self.size - 1, found) if self.pooled else found
 
 
-def _spelled(label: object) -> str:
+def level_name(label: object) -> str:
+    """A label as the names of coefficients spell it."""
+    # So that a null, or another file's type, renames nothing.
     if isinstance(label, float) and label.is_integer() and abs(label) < 1e15:
-        return str(
-            int(label)
-        )  # so that a null, or another file's type, renames nothing
+        return str(int(label))
     return MISSING if label is None else str(label).replace(JOINT, "^")
 
 
 def _intervals(variable: Variable, breaks: tuple[float, ...]) -> list[str]:
+    if variable.float32:
+        breaks = tuple(float32_digits(pa.array(breaks)).to_pylist())
     digits = 15 if variable.transform == "cut" else 4
     while len({f"{edge:.{digits}g}" for edge in breaks}) < len(set(breaks)):
         digits += 1
-    edges = [_spelled(float(f"{edge:.{digits}g}")) for edge in breaks]
+    edges = [level_name(float(f"{edge:.{digits}g}")) for edge in breaks]
     pattern = "({}, {}]" if variable.right else "[{}, {})"
     names = [pattern.format(*pair) for pair in pairwise(edges)]
     if variable.transform == "qcut":
@@ -147,6 +197,7 @@ def learn_factor(
     breaks: tuple[float, ...] | None = None,
 ) -> Factor:
     """Order the labels, pool the rare ones and choose the reference."""
+    tally = _by_level(variable, tally)
     order = _order(variable, tally.labels)
     rare = tally.sums[0, order] < (variable.min_count or 0)
     sums = tally.sums[:, order[~rare]]
@@ -166,7 +217,7 @@ def learn_factor(
         )
     if variable.ref is None:
         return factor
-    wanted = _spelled(variable.ref)
+    wanted = nfc(level_name(variable.ref))
     if wanted not in factor.names:
         raise FormulaError(
             f"{variable.name} has no level {variable.ref!r} in the rows fitted."
@@ -177,16 +228,27 @@ def learn_factor(
     return Factor(variable, labels, pooled, reference, sums[0], sums[1], breaks)
 
 
+def _by_level(variable: Variable, tally: Tally) -> Tally:
+    """The tally with one label for those that are the same level."""
+    labels = _canonical(variable, tally.labels)
+    if labels is tally.labels:
+        return tally
+    levels = labels.dictionary_encode(null_encoding="encode")
+    codes, size = values(levels.indices), len(levels.dictionary)
+    sums = np.array([np.bincount(codes, row, size) for row in tally.sums])
+    return tally._replace(labels=levels.dictionary, sums=sums)
+
+
 def _order(variable: Variable, labels: pa.Array) -> np.ndarray:
     if variable.levels is None:
         return values(pc.sort_indices(labels)).astype(np.intp)
     rank = {MISSING: len(variable.levels)}
-    rank |= {_spelled(level): at for at, level in enumerate(variable.levels)}
-    names = [_spelled(label) for label in labels.to_pylist()]
+    rank |= {nfc(level_name(level)): at for at, level in enumerate(variable.levels)}
+    names = [level_name(label) for label in labels.to_pylist()]
     for name in names:
         if name not in rank:
             raise DataError(
-                f"{variable.name} has the level {name!r}, which levels= does not list. "
-                "Add it, or filter out its rows."
+                f"{variable.name} has the level {name!r}, which is not in its order, from "
+                "levels= or from an ordered category. Add it, or filter out its rows."
             )
     return np.argsort([rank[name] for name in names])

@@ -12,8 +12,9 @@ from fastglm.expressions import Expr
 from fastglm.expressions.parser import constant, convert
 from fastglm.expressions.syntax import column_name, shown
 
+_TREATMENT = ("Treatment", "contr.treatment")
 MAX_POLY_DEGREE = 25
-MAX_SIZE = 1_000  # Of a spline's df, and of qcut's bands.
+MAX_SIZE = 1_000  # Of a spline's df or knots, and of the bands of cut and qcut.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Variable:
     breaks: tuple[float, ...] | None = None  # cut's breaks, or the knots of bs.
     right: bool = True
     size: int | None = None  # qcut's n, poly's degree, or the df of bs or cr.
+    float32: bool = False  # Whether its levels or breaks have float32's precision.
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,13 @@ class _Options:
             raise self.error(f"{name}= needs a whole number from {span}")
         return int(value)
 
-    def numbers(self, name: str) -> tuple[float, ...]:
+    def numbers(self, name: str, most: int) -> tuple[float, ...]:
         values = self.value(name)
         values = values if isinstance(values, tuple) else (values,)
+        if len(values) > most:
+            raise self.error(
+                f"{name}= lists {len(values):,} numbers, and the limit is {most:,}"
+            )
         if any(type(value) not in (int, float) for value in values):
             raise self.error(f"{name}= needs a list of numbers, such as [18, 30, 65]")
         return tuple(map(float, values))
@@ -102,7 +108,10 @@ def _indicators(options: _Options) -> dict[str, Any]:
 
 
 def _cut(options: _Options) -> dict[str, Any]:
-    breaks, right = options.numbers("breaks"), options.value("right", True)
+    breaks, right = (
+        options.numbers("breaks", MAX_SIZE + 1),
+        options.value("right", True),
+    )
     if len(breaks) < 2:
         raise options.error(
             "breaks= needs two numbers or more, such as [0, 18, inf]; for bands of "
@@ -126,7 +135,7 @@ def _b_spline(options: _Options) -> dict[str, Any]:
         return {"size": options.whole("df", 3, MAX_SIZE, default=3)}
     if "df" in options.nodes:
         raise options.error("give df= or knots=, not both")
-    knots = sorted(options.numbers("knots"))
+    knots = sorted(options.numbers("knots", MAX_SIZE))
     if len(set(knots)) < len(knots) or not all(map(math.isfinite, knots)):
         raise options.error("the knots must be finite and all different")
     return {"breaks": tuple(knots)} if knots else {"size": 3}
@@ -191,12 +200,9 @@ def variable(node: ast.expr) -> Variable:
 
 
 def _bind(name: str, call: ast.Call, signature: _Signature) -> _Options:
+    if function_name(call) == "C":
+        call = _without_contrast(name, call)
     options = _Options(name, dict(zip(signature.positional, call.args[1:])))
-    given = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-    if function_name(call) == "C" and any(map(_is_contrast, given)):
-        raise options.error(
-            "the only coding is against a reference level: write C(g, ref='b')"
-        )
     if not 1 <= len(call.args) <= len(signature.positional) + 1:
         raise options.error(f"the arguments are wrong: write {signature.usage}")
     known = signature.positional + signature.named
@@ -213,6 +219,24 @@ def _bind(name: str, call: ast.Call, signature: _Signature) -> _Options:
     return options
 
 
-def _is_contrast(node: ast.expr) -> bool:
-    name = node.id if isinstance(node, ast.Name) else function_name(node) or ""
-    return name.startswith(("contr.", "Treatment", "Sum", "Poly", "Helmert", "Diff"))
+def _without_contrast(name: str, call: ast.Call) -> ast.Call:
+    """`C(g, Treatment('b'))`, as patsy and formulaic spell it, as `C(g, ref='b')`."""
+    named = [k for k in call.keywords if k.arg in ("contrast", "contrasts")]
+    contrasts = [*call.args[1:], *(keyword.value for keyword in named)]
+    if len(contrasts) != 1 or isinstance(contrasts[0], ast.Constant | ast.List):
+        return call
+    keywords = [keyword for keyword in call.keywords if keyword not in named]
+    match contrasts[0]:
+        case ast.Name(id=coding) if coding in _TREATMENT:
+            pass
+        case ast.Call(ast.Name(id=coding), [], []) if coding in _TREATMENT:
+            pass
+        case ast.Call(ast.Name(id=coding), [ref], []) | ast.Call(
+            ast.Name(id=coding), [], [ast.keyword("reference" | "base", ref)]
+        ) if coding in _TREATMENT:
+            keywords.append(ast.keyword("ref", ref))
+        case _:
+            raise _Options(name, {}).error(
+                "the only coding is against a reference level: write C(g, ref='b')"
+            )
+    return ast.Call(call.func, call.args[:1], keywords)

@@ -9,12 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fastglm.errors import DataError
-from fastglm.expressions import tree
+from fastglm.expressions import text, times, tree
 from fastglm.expressions.arrays import numbers, present, valid, values, wrap
 from fastglm.expressions.choosing import choose
 from fastglm.expressions.comparing import compare, member
 from fastglm.expressions.kinds import Kind, kind_of, known_kind, require_condition
-from fastglm.expressions.times import calendar_field
 from fastglm.expressions.tree import Column, Expr, Literal, columns
 
 Floats = NDArray[np.float64]
@@ -49,12 +48,16 @@ def _run(expr: Expr, table: pa.RecordBatch, where: bool) -> pa.Array:
         absent = next(n for n in columns(expr) if n not in table.schema.names)
         known_kind(Column(absent), dict.fromkeys(table.schema.names))
         raise
-    _check(expr, tuple((name, kind_of(a.type)) for name, a in arrays.items()), where)
+    _check(expr, tuple(_kinds(arrays).items()), where)
     with np.errstate(all="ignore"):
         result = _value(expr, arrays, where)
     if len(result) == table.num_rows:
         return result
     return result.take(wrap(np.zeros(table.num_rows, np.int8)))
+
+
+def _kinds(arrays: dict[str, pa.Array]) -> dict[str, Kind | None]:
+    return {name: kind_of(array.type) for name, array in arrays.items()}
 
 
 def _column(table: pa.RecordBatch, name: str) -> pa.Array:
@@ -81,8 +84,13 @@ def _value(expr: Expr, arrays: dict[str, pa.Array], where: bool) -> pa.Array:
     if isinstance(expr, Literal):
         return _constant(expr)
     name = expr.name
+    if name == "-" and known_kind(expr, _kinds(arrays)) == "duration":
+        return times.difference(*[_value(arg, arrays, where) for arg in expr.args])
     if name in _ARITHMETIC:
         return wrap(_floats(expr, arrays, where))
+    if name == "rank":
+        order = cast(Literal, expr.args[1]).value
+        return text.ranks(_value(expr.args[0], arrays, where), order, expr.args[0])
     if name in tree.MEMBERSHIP:
         choices = cast(Literal, expr.args[1]).value
         result = member(_value(expr.args[0], arrays, where), choices)
@@ -150,6 +158,22 @@ def _fill_null(array: pa.Array, filling: pa.Array) -> pa.Array:
     return choose(present(array), array, filling, np.ones(len(array), np.bool_))
 
 
+def _converted(name: str, array: pa.Array) -> pa.Array:
+    """A category's values, or what text spells, in the kind that `name` asks for."""
+    if pa.types.is_dictionary(array.type):
+        return _converted(name, array.dictionary).take(array.indices)
+    kind, target = _CONVERSIONS[name]
+    if kind_of(array.type) == kind:
+        return array
+    try:
+        return array.cast(target)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise DataError(
+            f"A column is used as {kind} values, but holds others: {error}. Store it "
+            "in one type throughout."
+        ) from None
+
+
 def _extreme(symbol: str, a: pa.Array, b: pa.Array) -> pa.Array:
     if "number" in (kind_of(a.type), kind_of(b.type)):
         pick = np.minimum if symbol == "<" else np.maximum
@@ -158,6 +182,12 @@ def _extreme(symbol: str, a: pa.Array, b: pa.Array) -> pa.Array:
     return _if_else(compare(symbol, a, b), a, b)
 
 
+_CONVERSIONS = {
+    "as_number": ("number", pa.float64()),
+    "as_integer": ("integer", pa.int64()),
+    "as_boolean": ("boolean", pa.bool_()),
+    "as_time": ("time", pa.timestamp("us")),
+}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -178,5 +208,8 @@ _FUNCTIONS: dict[str, Callable[..., pa.Array]] = {
     "minimum": functools.partial(_extreme, "<"),
     "maximum": functools.partial(_extreme, ">"),
     "clip": lambda x, low, high: _extreme("<", _extreme(">", x, low), high),
-    **{name: functools.partial(calendar_field, name) for name in tree.CALENDAR},
+    **{name: functools.partial(times.calendar_field, name) for name in tree.CALENDAR},
+    **{name: functools.partial(_converted, name) for name in tree.CONVERSIONS},
+    "days": times.days,
+    "nfc": text.composed,
 }

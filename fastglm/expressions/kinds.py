@@ -1,5 +1,6 @@
 """The kind of an expression's values, known before any row is read."""
 
+import re
 import typing
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -11,7 +12,7 @@ from fastglm.expressions import tree
 from fastglm.expressions.syntax import shown
 from fastglm.expressions.tree import Call, Column, Expr, Literal, unparse
 
-Kind = typing.Literal["number", "integer", "boolean", "text", "time"]
+Kind = typing.Literal["number", "integer", "boolean", "text", "time", "duration"]
 
 # From the narrowest to the widest.
 _NUMERIC: tuple[Kind, ...] = ("boolean", "integer", "number")
@@ -27,6 +28,18 @@ _WORDS = {
     "boolean": "a boolean",
     "text": "text",
     "time": "a date or time",
+    "duration": "a duration",
+}
+# For each function of one argument that is not arithmetic: what it takes, and gives.
+_SIGNATURES: dict[str, tuple[tuple[Kind, ...], Kind]] = {
+    **dict.fromkeys(tree.CALENDAR, (("time",), "integer")),
+    "days": (("time", "duration"), "number"),
+    "nfc": (("text",), "text"),
+    "rank": (("text",), "integer"),
+    "as_number": (("text", *_NUMERIC), "number"),
+    "as_integer": (("text", "boolean", "integer"), "integer"),
+    "as_boolean": (("text", "boolean"), "boolean"),
+    "as_time": (("text", "time"), "time"),
 }
 
 
@@ -41,6 +54,8 @@ def kind_of(arrow_type: pa.DataType) -> Kind | None:
         return "boolean"
     if types.is_date(arrow_type) or types.is_timestamp(arrow_type):
         return "time"
+    if types.is_duration(arrow_type):
+        return "duration"
     texts = (pa.string(), pa.large_string(), pa.string_view())
     return "text" if types.is_dictionary(arrow_type) or arrow_type in texts else None
 
@@ -64,10 +79,29 @@ def require_condition(expr: Expr, kinds: Mapping[str, Kind | None]) -> None:
         )
 
 
+def require_number(name: str, expr: Expr, kinds: Mapping[str, Kind | None]) -> None:
+    """Refuse a term, an offset or a weight whose values are not numbers."""
+    kind, text = result_kind(expr, kinds), unparse(expr)
+    if kind in _NUMERIC:
+        return
+    held, advice = {
+        "text": ("text", "a number"),
+        "time": (
+            "dates or times",
+            f"days({text}) for a trend, C({text}) for levels, or year() or month()",
+        ),
+        "duration": ("durations", f"days({text})"),
+    }[kind]
+    raise FormulaError(
+        f"{name} must be a number, but {text} holds {held}. Use {advice}."
+    )
+
+
 def moment(text: str) -> datetime:
-    """The date or time that ISO text spells."""
+    """The date or time that ISO text spells. A month stands for its first day."""
+    is_month = re.fullmatch(r"\d{4}-\d\d", text)
     try:
-        return datetime.fromisoformat(text)
+        return datetime.fromisoformat(f"{text}-01" if is_month else text)
     except ValueError:
         raise FormulaError(
             f"{shown(text)} is not a date or time: write it as '2024-01-31' or "
@@ -95,6 +129,8 @@ def known_kind(expr: Expr, kinds: Mapping[str, Kind | None]) -> Kind | None:
     if name == "if_else":
         require_condition(args[0], kinds)
         args = args[1:]
+    if name == "rank":
+        args = args[:1]
     if name in tree.MEMBERSHIP:
         args = (args[0], *map(Literal, typing.cast(Literal, args[1]).value))
     return _call_kind(expr, [(arg, known_kind(arg, kinds)) for arg in args])
@@ -109,22 +145,36 @@ def _call_kind(call: Call, args: Sequence[tuple[Expr, Kind | None]]) -> Kind | N
     if call.name in tree.COMPARISONS + tree.MEMBERSHIP:
         _shared(call, known)
         return "boolean"
-    calendar = call.name in tree.CALENDAR
+    kinds = {kind for _, kind in known}
+    if call.name == "-" and "time" in kinds and kinds <= {"time", "text"}:
+        _shared(call, known)
+        return "duration"
+    taken, given = _SIGNATURES.get(call.name, (_NUMERIC, "number"))
     for arg, kind in known:
-        if kind not in (("time",) if calendar else _NUMERIC):
-            hint = " Use year, month, weekday or hour of it." if kind == "time" else ""
+        if kind not in taken:
             raise FormulaError(
-                f"{_shown(call)} needs {_WORDS['time' if calendar else 'number']}, but "
-                f"{_shown(arg)} is {_WORDS[kind]}.{hint}"
+                f"{_shown(call)} needs {_WORDS[taken[0]]}, but {_shown(arg)} is "
+                f"{_WORDS[kind]}.{_advice(kind)}"
             )
-    whole = call.name in tree.EXTREMES and all(kind != "number" for _, kind in known)
-    return "integer" if calendar or whole else "number"
+    return "integer" if call.name in tree.EXTREMES and "number" not in kinds else given
+
+
+def _advice(kind: Kind) -> str:
+    return {
+        "time": " Use days, year, month, weekday or hour of it.",
+        "duration": " Use days() of it, which is a number.",
+    }.get(kind, "")
 
 
 def _shared(call: Call, known: Sequence[tuple[Expr, Kind]]) -> Kind | None:
     """The one kind in which values are compared, or chosen among."""
     if not known:
         return None
+    for arg, kind in known:
+        if kind == "duration":
+            raise FormulaError(
+                f"{_shown(call)} cannot use the duration {_shown(arg)}.{_advice(kind)}"
+            )
     lead, lead_kind = next((pair for pair in known if pair[1] == "time"), known[0])
     for arg, kind in known:
         if lead_kind == "time" and kind == "text" and isinstance(arg, Literal):

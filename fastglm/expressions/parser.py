@@ -29,6 +29,8 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.NotIn: "not in",
     ast.And: "and",
     ast.Or: "or",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
 }
 _CONSTANTS = {"np.inf": math.inf, "np.nan": None, "np.pi": math.pi, "np.e": math.e}
 
@@ -48,16 +50,13 @@ _HABITS = {
         "scale(x)": "standardize std sd zscore",
         "center(x)": "mean demean centre",
         "log(x)": "ln",
-        "log(x) / log(10)": "log10",
-        "log(x) / log(2)": "log2",
         "exp(x) - 1": "expm1",
-        "x ** 2": "power pow square",
+        "x ** 2": "pow square",
         "-floor(-x)": "ceil ceiling",
         "floor(x + 0.5)": "round",
         "x in ['a', 'b']": "isin is_in",
         "low <= x <= high": "between",
         "a list, such as [1, 2]": "c list array",
-        "the name in backticks": "Q",
         "a:b": "interaction",
         "weekday(x)": "wday dayofweek",
         "the column alone": "as.numeric as.integer float int",
@@ -95,7 +94,7 @@ def convert(node: ast.expr) -> Expr:
             return Literal(float(str(value)))
         case ast.Constant(value=None | int() | float() | str() as value):
             return Literal(value)
-        case ast.UnaryOp(op=ast.Not()):
+        case ast.UnaryOp(op=ast.Not() | ast.Invert()):
             return Call("not", (convert(node.operand),))
         case ast.UnaryOp(op=ast.UAdd()):
             return convert(node.operand)
@@ -200,6 +199,8 @@ def _call(node: ast.Call) -> Expr:
             "functions, by name, such as log(x)."
         )
     name = _plain(node.func.id).removeprefix("np.")
+    if name == "Q":
+        return _quoted_column(node)
     if name not in FUNCTIONS:
         raise FormulaError(_no_function(name, node))
     parameters = FUNCTIONS[name]
@@ -211,12 +212,34 @@ def _call(node: ast.Call) -> Expr:
     first = convert(node.args[0])
     if name == "I":
         return first
+    if name == "rank":
+        return Call(name, (first, _order(node.args[1])))
+    if name == "power":
+        return Call("**", (first, convert(node.args[1])))
     if name != "clip":
         return Call(name, (first, *map(convert, node.args[1:])))
     low, high = map(_bound, node.args[1:])
     low = Literal(-math.inf) if low == Literal(None) else low
     high = Literal(math.inf) if high == Literal(None) else high
     return Call(name, (first, low, high))
+
+
+def _quoted_column(node: ast.Call) -> Column:
+    match node:
+        case ast.Call(args=[ast.Constant(value=str() as name)], keywords=[]) if name:
+            return Column(name)
+    raise FormulaError(
+        f"{_shown(node)} must hold a column's name in quotes, as in Q('unit price')."
+    )
+
+
+def _order(node: ast.expr) -> Literal:
+    order = constant(node)
+    if not isinstance(order, tuple) or not all(isinstance(v, str) for v in order):
+        raise FormulaError(
+            f"rank() takes a list of texts, such as ['low', 'high'], not {_shown(node)}."
+        )
+    return Literal(order)
 
 
 def _no_function(name: str, node: ast.Call) -> str:

@@ -6,37 +6,37 @@ LEAST, so each such operation is guarded. Every name and value enters as a sqlgl
 
 import functools
 import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
-from fastglm.errors import ArgumentError, FormulaError, require, suggestion
-from fastglm.expressions import tree
+from fastglm.errors import ArgumentError, FormulaError, suggestion
+from fastglm.expressions import sql_times, tree
 from fastglm.expressions.kinds import Kind, known_kind, moment, result_kind
+from fastglm.expressions.sql_labels import composed, lookup, padded, text_constant
+from fastglm.expressions.sql_nodes import (
+    Node,
+    binary,
+    case,
+    cast_to,
+    double,
+    exp,
+    function,
+    is_null,
+    negation,
+    operand,
+)
 from fastglm.expressions.syntax import shown
+from fastglm.expressions.times import SECONDS_PER_DAY
 from fastglm.expressions.tree import Call, Column, Expr, Literal, unparse
 
-exp: Any = require("sqlglot", "sql").exp
-Node: TypeAlias = Any  # A sqlglot expression.
+__all__ = ["DIALECTS", "Node", "double", "exp", "to_number", "to_sqlglot"]
 
 DIALECTS = ("duckdb", "postgres", "spark", "bigquery", "snowflake")
 MAX_PARTS = 20_000  # A guard repeats its operand, so nested guards multiply.
 
 _REPEATS = {"/": 2, "%": 7, "**": 6, "log": 3, "log1p": 6, "exp": 3, "sqrt": 2}
-_REPEATS |= dict.fromkeys(("floor", *tree.EXTREMES), 3)
-_OPERATORS = {
-    "+": exp.Add,
-    "-": exp.Sub,
-    "*": exp.Mul,
-    "/": exp.Div,
-    "==": exp.EQ,
-    "!=": exp.NEQ,
-    "<": exp.LT,
-    "<=": exp.LTE,
-    ">": exp.GT,
-    ">=": exp.GTE,
-}
+_REPEATS |= dict.fromkeys(("floor", "log2", "log10", *tree.EXTREMES), 3)
 
 
 def to_sqlglot(
@@ -57,7 +57,7 @@ def to_sqlglot(
     '("k" IN (1, 2))'
     """
     printer = _printer(expr, kinds, dialect, zones)
-    return _operand(printer.typed(expr, result_kind(expr, kinds)))
+    return operand(printer.typed(expr, result_kind(expr, kinds)))
 
 
 def to_number(
@@ -67,18 +67,9 @@ def to_number(
     zones: Mapping[str, str] | None = None,
 ) -> Node:
     """As `to_sqlglot`, but always a DOUBLE, with booleans as 0 and 1."""
-    if (kind := result_kind(expr, kinds)) in ("text", "time"):
+    if (kind := result_kind(expr, kinds)) in ("text", "time", "duration"):
         raise FormulaError(f"{shown(unparse(expr))} gives {kind}, not a number.")
-    return _operand(_printer(expr, kinds, dialect, zones).number(expr))
-
-
-def double(value: float) -> Node:
-    """A number as a DOUBLE, exactly."""
-    if not math.isfinite(value):
-        return _cast(exp.Literal.string(repr(value).replace("nan", "NaN")), "DOUBLE")
-    # Without an exponent, the digits would be read as a decimal and rounded twice.
-    digits = repr(float(value))
-    return _cast(exp.Literal.number(digits + "e0" * ("e" not in digits)), "DOUBLE")
+    return operand(_printer(expr, kinds, dialect, zones).number(expr))
 
 
 def _printer(
@@ -120,18 +111,20 @@ class _Printer:
         if kind == "number":
             return self.number(expr)
         if own is None:
-            types = {"integer": "BIGINT", "text": "TEXT", "time": "TIMESTAMP"}
-            return _cast(exp.Null(), types.get(str(kind), "BOOLEAN"))
+            clock = sql_times.clock_type(self.dialect)
+            types = {"integer": "BIGINT", "text": "TEXT", "time": clock}
+            return cast_to(exp.Null(), types.get(str(kind), "BOOLEAN"))
         if kind == "integer" and own == "boolean":
-            return _cast(self.typed(expr, own), "INT")
+            return cast_to(self.typed(expr, own), "INT")
         if isinstance(expr, Call):
             return self._call(expr, own)
         if kind == "time":
-            return self._clock(expr)
+            return sql_times.clock(expr, self.zones, self.dialect)
         if isinstance(expr, Literal):
-            return exp.convert(expr.value)
+            is_text = isinstance(expr.value, str)
+            return text_constant(expr.value) if is_text else exp.convert(expr.value)
         column = exp.column(expr.name, quoted=True)
-        return _cast(column, "TEXT") if kind == "text" else column
+        return cast_to(column, "TEXT") if kind == "text" else column
 
     def number(self, expr: Expr) -> Node:
         """A DOUBLE that is never NaN."""
@@ -141,22 +134,24 @@ class _Printer:
         ):
             return node
         if self.dialect == "bigquery":  # The only one in which NaN is not NaN.
-            return _case((_function("IS_NAN", node), exp.Null()), default=node)
-        return _function("NULLIF", node, double(math.nan))
+            return case((function("IS_NAN", node), exp.Null()), default=node)
+        return function("NULLIF", node, double(math.nan))
 
     def _raw(self, expr: Expr) -> Node:
         """A DOUBLE that may be NaN, as arithmetic carries NaN along."""
         own = known_kind(expr, self.kinds)
         if own is None:
-            return _cast(exp.Null(), "DOUBLE")
+            return cast_to(exp.Null(), "DOUBLE")
         if isinstance(expr, Literal):
             return double(float(expr.value))
         if own != "number":
-            return _cast(self.typed(expr, "integer"), "DOUBLE")
+            return cast_to(self.typed(expr, "integer"), "DOUBLE")
         if isinstance(expr, Column):
-            return _cast(exp.column(expr.name, quoted=True), "DOUBLE")
+            return cast_to(exp.column(expr.name, quoted=True), "DOUBLE")
         if expr.name in _PLAIN:
             return _PLAIN[expr.name](*map(self._raw, expr.args))
+        if expr.name in ("log2", "log10"):
+            return _log(self.number(expr.args[0]), expr.name.upper(), self.dialect)
         if expr.name in _GUARDED:
             return _GUARDED[expr.name](*map(self.number, expr.args))
         if expr.name in tree.ARITHMETIC:
@@ -169,12 +164,12 @@ class _Printer:
         if name == "**":
             a = self.number(left)
             whole = fixed is not None and fixed >= 0 and float(fixed).is_integer()
-            return _function("POWER", a, b) if whole else _power(a, b)
+            return function("POWER", a, b) if whole else _power(a, b)
         a = self._raw(left)
-        ratio = _op("/", a, b)
+        ratio = binary("/", a, b)
         if not fixed:
-            ratio = _case((_op("==", b, 0), _op("*", a, math.inf)), default=ratio)
-        return ratio if name == "/" else _op("-", a, _op("*", b, _floor(ratio)))
+            ratio = case((binary("==", b, 0), binary("*", a, math.inf)), default=ratio)
+        return ratio if name == "/" else binary("-", a, binary("*", b, _floor(ratio)))
 
     def _call(self, call: Call, kind: Kind) -> Node:
         name, args = call.name, call.args
@@ -182,23 +177,66 @@ class _Printer:
             return self._comparison(name, *args)
         if name in tree.MEMBERSHIP:
             found = self._member(args[0], cast(Literal, args[1]).value)
-            return found if name == "in" else _not(found)
+            return found if name == "in" else negation(found)
         if name in tree.CALENDAR:
-            return self._calendar(name, self.typed(args[0], "time"))
+            return sql_times.calendar(name, self.typed(args[0], "time"), self.dialect)
+        if name == "days":
+            return binary("/", self._seconds(args[0]), SECONDS_PER_DAY)
+        if kind == "duration":
+            return self._seconds(call)
+        if name in tree.CONVERSIONS:
+            return self._converted(args[0], kind)
+        if name == "nfc":
+            return composed(self.typed(args[0], "text"), (), self.dialect)
+        if name == "rank":
+            order = cast(Literal, args[1]).value
+            subject = self._text(Call("nfc", args[:1]), order)
+            return lookup(subject, [(v, exp.convert(at)) for at, v in enumerate(order)])
         if name == "is_null":
-            return _is_null(self.typed(args[0], known_kind(args[0], self.kinds)))
+            return is_null(self.typed(args[0], known_kind(args[0], self.kinds)))
         if name == "if_else":
             test = self.typed(args[0], "boolean")
             a, b = (self.typed(arg, kind) for arg in args[1:])
-            return _case((test, a), (_not(test), b))
+            return case((test, a), (negation(test), b))
         nodes = [self.typed(arg, kind) for arg in args]
         if name == "fill_null":
-            return _function("COALESCE", *nodes)
+            return function("COALESCE", *nodes)
         if name in tree.EXTREMES:
             return _extreme(name, nodes)
         if name == "not":
-            return _not(nodes[0])
+            return negation(nodes[0])
         return (exp.and_ if name == "and" else exp.or_)(*nodes)
+
+    def _converted(self, expr: Expr, kind: Kind) -> Node:
+        if known_kind(expr, self.kinds) != "text":
+            return self.typed(expr, kind)
+        types = {"number": "DOUBLE", "integer": "BIGINT", "boolean": "BOOLEAN"}
+        to = types.get(kind, sql_times.clock_type(self.dialect))
+        return cast_to(self.typed(expr, "text"), to)
+
+    def _seconds(self, expr: Expr) -> Node:
+        """The seconds of a duration, or of a time since 1970, as a DOUBLE."""
+        if known_kind(expr, self.kinds) != "duration":
+            return self._since_1970(expr, self._has_zone(expr))
+        if isinstance(expr, Column):
+            return sql_times.duration_seconds(expr.name, self.dialect)
+        sides = cast(Call, expr).args
+        zoned = all(map(self._has_zone, sides))
+        return binary("-", *(self._since_1970(side, zoned) for side in sides))
+
+    def _since_1970(self, expr: Expr, zoned: bool) -> Node:
+        if zoned:
+            return sql_times.instant_seconds(self._instant(expr), self.dialect)
+        return sql_times.clock_seconds(self.typed(expr, "time"), self.dialect)
+
+    def _text(self, expr: Expr, constants: Sequence[str]) -> Node:
+        """Text, spelled as the constants are that it will be compared with."""
+        if isinstance(expr, Call) and expr.name == "nfc":
+            inner = self._text(expr.args[0], constants)
+            return composed(inner, constants, self.dialect)
+        if isinstance(expr, Column):
+            return padded(expr.name, constants, self.dialect)
+        return self.typed(expr, "text")
 
     def _comparison(self, symbol: str, a: Expr, b: Expr) -> Node:
         kinds = {known_kind(a, self.kinds), known_kind(b, self.kinds)}
@@ -208,12 +246,16 @@ class _Printer:
         order: tuple[Kind, ...] = ("time", "text", "number", "integer")
         kind = next((kind for kind in order if kind in kinds), order[-1])
         if kind == "time" and self._has_zone(a) and self._has_zone(b):
-            return _op(symbol, _instant(a), _instant(b))
-        x, y = self.typed(a, kind), self.typed(b, kind)
+            return binary(symbol, self._instant(a), self._instant(b))
+        if kind == "text":
+            texts = [side.value for side in (a, b) if isinstance(side, Literal)]
+            x, y = self._text(a, texts), self._text(b, texts)
+        else:
+            x, y = self.typed(a, kind), self.typed(b, kind)
         if kind == "text" and self.dialect == "postgres" and symbol not in ("==", "!="):
             by_code_point = exp.to_identifier("C", quoted=True)
-            y = exp.Collate(this=_operand(y), expression=by_code_point)
-        return _op(symbol, x, y)
+            y = exp.Collate(this=operand(y), expression=by_code_point)
+        return binary(symbol, x, y)
 
     def _member(self, expr: Expr, values: tuple[Any, ...]) -> Node:
         kind = known_kind(expr, self.kinds)
@@ -224,52 +266,48 @@ class _Printer:
             kind = "integer"
             choices = [_as_integer(choice) for choice in choices]
             choices = [c for c in choices if known_kind(c, {}) != "number"]
-        node = self.typed(expr, kind)
+        node = self._text(expr, values) if kind == "text" else self.typed(expr, kind)
         if not choices or kind is None:
-            return _case((_not(_is_null(node)), exp.false()))
+            return case((negation(is_null(node)), exp.false()))
         listed = [self.typed(choice, kind) for choice in choices]
-        return exp.In(this=_operand(node), expressions=listed)
+        return exp.In(this=operand(node), expressions=listed)
 
     def _has_zone(self, expr: Expr) -> bool:
         if isinstance(expr, Literal):
             return isinstance(expr.value, str) and bool(moment(expr.value).tzinfo)
-        return isinstance(expr, Column) and expr.name in self.zones
+        if isinstance(expr, Column):
+            return expr.name in self.zones
+        return any(name in self.zones for name in tree.columns(_choices(expr)))
 
-    def _clock(self, expr: Column | Literal) -> Node:
-        """A time without a zone: for a zoned column, that on its own clock."""
-        if isinstance(expr, Literal):
-            if self._has_zone(expr):
-                raise FormulaError(
-                    f"In SQL, {expr.value!r} can be compared only with a column whose "
-                    "time zone is known: leave the zone out."
-                )
-            text = moment(expr.value).isoformat(" ")
-            return _cast(exp.Literal.string(text), "TIMESTAMP")
-        node = exp.column(expr.name, quoted=True)
-        if not (zone := self.zones.get(expr.name)):
-            return _cast(node, "TIMESTAMP")
-        # Databases disagree on the sign of a zone such as +02:00, so add it by hand.
-        offset = re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone)
-        name = exp.Literal.string("UTC" if offset else zone)
-        node = _cast(exp.AtTimeZone(this=node, zone=name), "TIMESTAMP")
-        if not offset:
-            return node
-        minutes = exp.Literal.string(60 * int(offset[2]) + int(offset[3]))
-        return _op(offset[1], node, exp.Interval(this=minutes, unit=exp.var("MINUTE")))
+    def _instant(self, expr: Expr) -> Node:
+        """A time that `_has_zone`, as the instant that it is in any zone."""
+        if isinstance(expr, Column):
+            return exp.column(expr.name, quoted=True)
+        if isinstance(expr, Literal) and self._has_zone(expr):
+            return sql_times.instant(moment(expr.value).isoformat(" "))
+        call = cast(Call, expr)
+        if call.name == "as_time":
+            return self._instant(call.args[0])
+        used = tree.columns(_choices(call))
+        zone = next(self.zones[name] for name in used if name in self.zones)
+        a, b = (
+            self._instant(arg)
+            if self._has_zone(arg)
+            else sql_times.in_zone(self.typed(arg, "time"), zone, self.dialect)
+            for arg in call.args[-2:]
+        )
+        if call.name == "fill_null":
+            return function("COALESCE", a, b)
+        test = self.typed(call.args[0], "boolean")
+        return case((test, a), (negation(test), b))
 
-    def _calendar(self, name: str, time: Node) -> Node:
-        def extract(field: str) -> Node:
-            return _cast(exp.Extract(this=exp.var(field), expression=time), "BIGINT")
 
-        if name != "weekday":
-            return extract(name.upper())
-        if self.dialect == "spark":
-            return _function("WEEKDAY", time)
-        if self.dialect == "bigquery":  # Sunday is 1.
-            shifted = _op("+", extract("DAYOFWEEK"), exp.convert(5))
-            return _function("MOD", shifted, exp.convert(7))
-        field = "DAYOFWEEKISO" if self.dialect == "snowflake" else "ISODOW"
-        return _op("-", extract(field), exp.convert(1))
+def _choices(call: Call) -> Call:
+    """The call without the conditions that only choose among its values."""
+    args = call.args[1:] if call.name == "if_else" else call.args
+    return Call(
+        call.name, tuple(_choices(a) if isinstance(a, Call) else a for a in args)
+    )
 
 
 def _as_integer(expr: Expr) -> Expr:
@@ -279,98 +317,57 @@ def _as_integer(expr: Expr) -> Expr:
     return expr
 
 
-def _instant(expr: Expr) -> Node:
-    if isinstance(expr, Column):
-        return exp.column(expr.name, quoted=True)
-    text = moment(cast(Literal, expr).value).isoformat(" ")
-    return _cast(exp.Literal.string(text), "TIMESTAMPTZ")
-
-
-def _own(node: Node | float) -> Node:
-    """A node that has no parent yet, as a node may stand in one place only."""
-    if isinstance(node, int | float):
-        return double(node)
-    return node.copy() if node.parent else node
-
-
-def _operand(node: Node | float) -> Node:
-    node = _own(node)
-    loose = isinstance(node, exp.Binary | exp.Not | exp.Neg | exp.In)
-    return exp.Paren(this=node) if loose else node
-
-
-def _op(symbol: str, a: Node | float, b: Node | float) -> Node:
-    return _OPERATORS[symbol](this=_operand(a), expression=_operand(b))
-
-
-def _cast(node: Node, to: str) -> Node:
-    return exp.Cast(this=_own(node), to=exp.DataType(this=exp.DataType.Type[to]))
-
-
-def _function(name: str, *args: Node) -> Node:
-    """A call that sqlglot prints as it is, with no rewriting for the dialect."""
-    return exp.Anonymous(this=name, expressions=[_own(arg) for arg in args])
-
-
-def _case(*branches: tuple[Node, Node | float], default: Node | None = None) -> Node:
-    ifs = [exp.If(this=_own(test), true=_own(value)) for test, value in branches]
-    return exp.Case(ifs=ifs, default=None if default is None else _own(default))
-
-
-def _not(node: Node) -> Node:
-    return exp.Not(this=_operand(node))
-
-
-def _is_null(node: Node) -> Node:
-    return exp.Is(this=_operand(node), expression=exp.Null())
-
-
 def _extreme(name: str, nodes: list[Node]) -> Node:
-    missing = exp.or_(*map(_is_null, nodes))
+    missing = exp.or_(*map(is_null, nodes))
     if name == "clip":
-        value = _function("LEAST", _function("GREATEST", *nodes[:2]), nodes[2])
+        value = function("LEAST", function("GREATEST", *nodes[:2]), nodes[2])
     else:
-        value = _function("LEAST" if name == "minimum" else "GREATEST", *nodes)
-    return _case((_not(missing), value))
+        value = function("LEAST" if name == "minimum" else "GREATEST", *nodes)
+    return case((negation(missing), value))
 
 
-def _log(x: Node) -> Node:
-    return _case((_op(">", x, 0), _function("LN", x)), (_op("==", x, 0), -math.inf))
+def _log(x: Node, name: str = "LN", dialect: str = "") -> Node:
+    value = function(name, x)
+    if name == "LOG2" and dialect not in ("duckdb", "spark"):
+        value = binary("/", function("LN", x), math.log(2))
+    elif name == "LOG10" and dialect == "snowflake":
+        value = function("LOG", double(10), x)
+    return case((binary(">", x, 0), value), (binary("==", x, 0), -math.inf))
 
 
 def _log1p(x: Node) -> Node:
     # 1 + x loses the digits of a small x, for which x (1 - x / 2) is within 4e-11.
-    small = _op("<", _function("ABS", x), 1e-5)
-    series = _op("*", x, _op("-", 1, _op("/", x, 2)))
-    return _case((small, series), default=_log(_op("+", 1, x)))
+    small = binary("<", function("ABS", x), 1e-5)
+    series = binary("*", x, binary("-", 1, binary("/", x, 2)))
+    return case((small, series), default=_log(binary("+", 1, x)))
 
 
 def _exp(x: Node) -> Node:
-    overflow, underflow = _op(">", x, 709.782712893384), _op("<", x, -745)
-    return _case((overflow, math.inf), (underflow, 0), default=_function("EXP", x))
+    overflow, underflow = binary(">", x, 709.782712893384), binary("<", x, -745)
+    return case((overflow, math.inf), (underflow, 0), default=function("EXP", x))
 
 
 def _floor(x: Node) -> Node:
     # Spark's FLOOR gives a BIGINT; from 2**53 on, every double is whole.
-    small = _op("<", _function("ABS", x), 2.0**53)
-    return _case((small, _cast(_function("FLOOR", x), "DOUBLE")), default=x)
+    small = binary("<", function("ABS", x), 2.0**53)
+    return case((small, cast_to(function("FLOOR", x), "DOUBLE")), default=x)
 
 
 def _power(a: Node, b: Node) -> Node:
-    pole = exp.and_(_op("==", a, 0), _op("<", b, 0))
-    real = exp.or_(_op(">=", a, 0), _op("==", b, _floor(b)))
-    return _case((pole, math.inf), (real, _function("POWER", a, b)))
+    pole = exp.and_(binary("==", a, 0), binary("<", b, 0))
+    real = exp.or_(binary(">=", a, 0), binary("==", b, _floor(b)))
+    return case((pole, math.inf), (real, function("POWER", a, b)))
 
 
 _PLAIN: dict[str, Any] = {
-    **{symbol: functools.partial(_op, symbol) for symbol in "+-*"},
-    "neg": lambda x: exp.Neg(this=_operand(x)),
-    "abs": functools.partial(_function, "ABS"),
+    **{symbol: functools.partial(binary, symbol) for symbol in "+-*"},
+    "neg": lambda x: exp.Neg(this=operand(x)),
+    "abs": functools.partial(function, "ABS"),
 }
 _GUARDED: dict[str, Any] = {
     "log": _log,
     "log1p": _log1p,
     "exp": _exp,
     "floor": _floor,
-    "sqrt": lambda x: _case((_op(">=", x, 0), _function("SQRT", x))),
+    "sqrt": lambda x: case((binary(">=", x, 0), function("SQRT", x))),
 }

@@ -14,15 +14,14 @@ _TOKEN = re.compile(
     (?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
     |(?P<name>`(?:[^`]|``)++`|(?:\.(?!\d))*+(?![0-9])@@(?:\.|@@)*+)
     |(?P<number>(?:[0-9][0-9_]*+\.?|\.[0-9])[0-9_]*+(?:[eE][+-]?[0-9]++)?+@@*+)
-    |(?P<symbol>\*\*|//|%in%|[=!<>]=|<>|\.++|\S)
+    |(?P<symbol>\*\*|//|&&|\|\||%in%|[=!<>]=|<>|\.++|\S)
     """.replace("@@", r"(?:\w|[^\x00-\x7f\s\u2010-\u201f\u2212\u2264\u2265\u00d7])"),
     re.VERBOSE | re.DOTALL,
 )
 _KEYWORDS = {"and", "or", "not", "in", "True", "False", "None"}
 _SYMBOL_HINTS = {
-    "&": "write 'and' in place of '&'",
-    "|": "write 'or' in place of '|'",
-    "~": "write 'not' in place of '~'",
+    "&&": "write 'and' in place of '&&'",
+    "||": "write 'or' in place of '||'",
     "!": "write 'not' in place of '!'",
     "<>": "write '!=' in place of '<>'",
     "%in%": "write x in [...] in place of %in%",
@@ -106,7 +105,28 @@ def read(text: str) -> ast.expr:
     except (SyntaxError, ValueError):
         raise unreadable(text, _syntax_hint([*spellings.values(), *words])) from None
     _restore_names(tree, spellings, text)
+    if not {"&", "|", "~"}.isdisjoint(words):
+        _require_brackets(tree, " ".join(words).encode(), text)
     return tree
+
+
+def _require_brackets(tree: ast.expr, source: bytes, text: str) -> None:
+    """Refuse `x > 0 & z < 1`, which Python reads as `x > (0 & z) < 1` and R does not."""
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Compare):
+            continue
+        for side in (node.left, *node.comparators):
+            if isinstance(
+                getattr(side, "op", None), ast.BitAnd | ast.BitOr | ast.Invert
+            ):
+                before = source[: side.col_offset].rstrip()
+                after = source[side.end_col_offset :].lstrip()
+                if not (before.endswith(b"(") and after.startswith(b")")):
+                    raise unreadable(
+                        text,
+                        "put brackets around each comparison beside '&', '|' or '~', "
+                        "as in (x > 0) & (z < 1), or write 'and', 'or' and 'not'",
+                    )
 
 
 def _is_number(word: str) -> bool:

@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fastglm.errors import FormulaError
-from fastglm.expressions.arrays import values
+from fastglm.expressions.arrays import valid, values, wrap
 from fastglm.expressions.kinds import kind_of, moment
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+SECONDS_PER_DAY = 86_400
 _FIELDS = {"year": "year", "month": "month", "weekday": "day_of_week", "hour": "hour"}
 
 
@@ -20,6 +21,29 @@ def calendar_field(name: str, times: pa.Array) -> pa.Array:
     if pa.types.is_null(times.type):
         return pa.nulls(len(times), pa.int64())
     return pc.call_function(_FIELDS[name], [_stamps(times)])
+
+
+def days(times: pa.Array) -> pa.Array:
+    """A duration in days, or a time as days since 1970: in UTC, if it has a zone."""
+    if pa.types.is_null(times.type):
+        return pa.nulls(len(times), pa.float64())
+    if not pa.types.is_duration(times.type):
+        times = _stamps(times)
+    # Whole seconds apart from the rest, so that every unit rounds to the same float.
+    step = _NANOSECONDS[times.type.unit]
+    seconds, ticks = np.divmod(values(times), 10**9 // step)
+    return wrap((seconds + ticks * step / 1e9) / SECONDS_PER_DAY, valid(times))
+
+
+def difference(a: pa.Array, b: pa.Array) -> pa.Array:
+    """The duration from `b` to `a`. One may be a text literal, or all nulls."""
+    a, b = _stamps(a, b), _stamps(b, a)
+    if not (a.type.tz and b.type.tz):
+        a, b = _clock(a), _clock(b)
+    # Nanoseconds span only 292 years, so they would overflow.
+    a, b = (side.cast(pa.timestamp("us"), safe=False) for side in (a, b))
+    ticks = wrap(values(a) - values(b), valid(a) & valid(b))
+    return ticks.view(pa.duration("us"))
 
 
 def comparable(a: pa.Array, b: pa.Array) -> tuple[NDArray[Any], NDArray[Any]]:

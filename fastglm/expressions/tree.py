@@ -42,16 +42,23 @@ class Call:
 Expr: TypeAlias = Column | Literal | Call
 
 ARITHMETIC = ("+", "-", "*", "/", "%", "**", "neg")
-MATHS = ("log", "log1p", "exp", "sqrt", "abs", "floor")
+MATHS = ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "floor")
 EXTREMES = ("minimum", "maximum", "clip")
 CALENDAR = ("year", "month", "weekday", "hour")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+# The comparison that holds with its two sides swapped.
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 MEMBERSHIP = ("in", "not in")
 LOGIC = ("and", "or", "not")
+# The values of a category, which otherwise counts as text. `resolve` writes these.
+CONVERSIONS = ("as_number", "as_integer", "as_boolean", "as_time")
 
 # Each function that users can call, with the names of its arguments.
 FUNCTIONS = {
-    **dict.fromkeys((*MATHS, *CALENDAR, "is_null", "I"), ("x",)),
+    **dict.fromkeys((*MATHS, *CALENDAR, *CONVERSIONS), ("x",)),
+    **dict.fromkeys(("days", "nfc", "is_null", "I"), ("x",)),
+    "power": ("x", "exponent"),
+    "rank": ("x", "order"),
     "minimum": ("a", "b"),
     "maximum": ("a", "b"),
     "clip": ("x", "low", "high"),

@@ -1,5 +1,6 @@
 """One type for a column that files store in several, and the conversion to it."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ import pyarrow as pa
 from pyarrow import types
 
 from fastglm.errors import DataError
-from fastglm.expressions import Kind, kind_of
+from fastglm.expressions import ColumnType, Kind, kind_of
 from fastglm.expressions.arrays import present, valid, wrap
+from fastglm.sources.logical_types import logical_type, logical_values
+from fastglm.sources.orders import Orders, common_order
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 TYPE_OF_KIND: dict[Kind | None, pa.DataType] = {
@@ -19,7 +22,10 @@ TYPE_OF_KIND: dict[Kind | None, pa.DataType] = {
     "boolean": pa.bool_(),
     "text": TEXT,
     "time": pa.timestamp("us"),
+    "duration": pa.duration("us"),
 }
+# A partition key with no more digits than every 64-bit integer can have.
+_DIGITS = re.compile(r"-?[0-9]{1,18}")
 
 # The ids of types that are computed on as they are stored.
 _READY = {
@@ -38,8 +44,30 @@ def plain(stored: pa.DataType) -> pa.DataType:
 
 
 def is_text(stored: pa.DataType) -> bool:
-    """Whether the values are strings, in any layout."""
-    return kind_of(plain(stored)) == "text"
+    """Whether the values are strings in any layout, or are read as strings."""
+    return _kind(stored) == "text"
+
+
+def column_type(
+    name: str,
+    unified: pa.DataType,
+    orders: Orders | None = None,
+    keys: pa.Array | None = None,
+) -> ColumnType:
+    """What a column of a `unify` type means, given its files' orders and keys."""
+    kind, entries = kind_of(unified), plain(unified)
+    widths = set()
+    if keys is not None and is_text(unified) and is_text(keys.type):
+        texts = set(keys.to_pylist()) - {None}
+        if all(map(_DIGITS.fullmatch, texts)):
+            widths = set(map(len, texts))
+    return ColumnType(
+        kind,
+        values=kind_of(entries) if kind != kind_of(entries) else None,
+        float32=entries == pa.float32(),
+        order=common_order(name, orders or {}) if kind == "text" else None,
+        key_widths=frozenset(widths),
+    )
 
 
 def zone_of(stored: pa.DataType) -> str | None:
@@ -47,12 +75,19 @@ def zone_of(stored: pa.DataType) -> str | None:
     return getattr(plain(stored), "tz", None)
 
 
-def in_zone(stored: pa.DataType, zone: str | None) -> pa.DataType:
-    """The type for the same instants in another zone. Any other type stays."""
-    if not (zone and zone_of(stored)):
+def in_zone(
+    stored: pa.DataType, zone: str | None, fitted: Kind | None = None
+) -> pa.DataType:
+    """The type for the same instants in a fit's zone. Any other type stays.
+
+    Where the fit had times without a zone, those in UTC lose theirs.
+    """
+    own = zone_of(stored)
+    if not (own and (zone or (fitted == "time" and own == "UTC"))):
         return stored
     if types.is_dictionary(stored):
-        return pa.dictionary(stored.index_type, in_zone(stored.value_type, zone))
+        entries = in_zone(stored.value_type, zone, fitted)
+        return pa.dictionary(stored.index_type, entries)
     return pa.timestamp(stored.unit, zone)
 
 
@@ -61,7 +96,8 @@ def _is_whole_decimal(stored: pa.DataType) -> bool:
 
 
 def _kind(stored: pa.DataType) -> Kind | None:
-    return "integer" if _is_whole_decimal(plain(stored)) else kind_of(plain(stored))
+    entries = plain(logical_type(plain(stored)))
+    return "integer" if _is_whole_decimal(entries) else kind_of(entries)
 
 
 def in_doubt(seen: Collection[pa.DataType], fitted: Kind | None) -> bool:
@@ -101,7 +137,7 @@ def unify(name: str, seen: Sightings, fitted: Kind | None = None) -> pa.DataType
         if _kind(stored) is None:
             raise DataError(
                 f"Column {name!r} in {file} has the type {stored}, which a model "
-                "cannot use. Store it as numbers, text, booleans, dates or timestamps."
+                "cannot use. Store it as numbers, text, booleans, times or durations."
             )
     lead, *others = seen
     for other in others:
@@ -113,16 +149,19 @@ def unify(name: str, seen: Sightings, fitted: Kind | None = None) -> pa.DataType
             )
     if is_text(lead):
         return TEXT
-    values = {plain(kind) for kind in seen}
+    logical = {logical_type(kind) for kind in seen}
+    values = {plain(kind) for kind in logical}
+    if _kind(lead) == "duration":
+        return pa.duration(_finest_unit(values))
     common = _common_time(values) if _kind(lead) == "time" else _common_number(values)
-    is_factor = fitted in (None, "text") and any(map(types.is_dictionary, seen))
+    is_factor = fitted in (None, "text") and any(map(types.is_dictionary, logical))
     return pa.dictionary(pa.int32(), common) if is_factor else common
 
 
 def _family(stored: pa.DataType) -> str:
     if _kind(stored) == "time":
         return "time with a zone" if zone_of(stored) else "time without a zone"
-    return "text" if is_text(stored) else "numbers"
+    return {"text": "text", "duration": "durations"}.get(str(_kind(stored)), "numbers")
 
 
 def _common_number(stored: set[pa.DataType]) -> pa.DataType:
@@ -139,9 +178,12 @@ def _common_time(stored: set[pa.DataType]) -> pa.DataType:
     stamps = [kind for kind in stored if types.is_timestamp(kind)]
     if not stamps:
         return pa.date32()
-    unit = max((kind.unit for kind in stamps), key=["s", "ms", "us", "ns"].index)
     zones = {kind.tz for kind in stamps}
-    return pa.timestamp(unit, zones.pop() if len(zones) == 1 else "UTC")
+    return pa.timestamp(_finest_unit(stamps), zones.pop() if len(zones) == 1 else "UTC")
+
+
+def _finest_unit(stored: Collection[pa.DataType]) -> str:
+    return max((kind.unit for kind in stored), key=["s", "ms", "us", "ns"].index)
 
 
 def unify_verbatim(name: str, seen: Sightings) -> pa.DataType:
@@ -185,6 +227,8 @@ def convert(array: pa.Array, target: pa.DataType, exact: bool) -> pa.Array:
         import pyarrow.compute as pc
 
         return convert(pc.run_end_decode(array), target, exact)
+    if logical_type(stored) != stored and logical_type(target) == target:
+        return convert(logical_values(array), target, exact)
     if types.is_dictionary(target):
         return convert(array, target.value_type, exact).dictionary_encode()
     if _kind(stored) and _kind(target) and _family(stored) != _family(target):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.errors import DataError
+from fastglm.sources.orders import Order, is_ordered, order_of
 
 _SCAN_ROWS = 1_000_000
 
@@ -42,6 +43,12 @@ class Frame(ABC):
         """The Arrow types that parts of a column convert to."""
         return {self.select([name]).slice(0, 0).column(name).type}
 
+    def orders(self, name: str) -> Iterator[Order]:
+        """The orders that parts of a column have, if it is an ordered category."""
+        array = self.select([name]).slice(0, 0).column(name)
+        if is_ordered(array.type):
+            yield from map(order_of, getattr(array, "chunks", [array]))
+
     def scan(self, name: str) -> Iterator[pa.Array | pa.ChunkedArray]:
         """A whole column, a part at a time."""
         alone = self.select([name])
@@ -68,6 +75,10 @@ class ArrowFrame(Frame):
 
     def column(self, name: str) -> pa.ChunkedArray:
         return self.table.column(name)
+
+    def orders(self, name: str) -> Iterator[Order]:
+        if is_ordered(self.column(name).type):
+            yield from map(order_of, self.column(name).chunks)
 
 
 def _read_stream(content: pa.Buffer) -> ArrowFrame:
@@ -161,7 +172,9 @@ def _from_pandas(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         entries = pa.array(levels)
         if isinstance(entries, pa.ChunkedArray):
             entries = entries.combine_chunks()
-        return pa.DictionaryArray.from_arrays(codes, entries, safe=False)
+        return pa.DictionaryArray.from_arrays(
+            codes, entries, ordered=values.ordered, safe=False
+        )
     if (
         isinstance(values, pd.arrays.SparseArray)
         or type(values) is pd.arrays.NumpyExtensionArray

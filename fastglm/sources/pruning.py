@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from fastglm.expressions import Call, Column, Expr, Literal, columns, selects
 from fastglm.expressions.arrays import Mask, valid, values
-
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+from fastglm.expressions.tree import MIRRORED
 
 
 class Bounds(NamedTuple):
@@ -60,11 +59,11 @@ def _passes(test: Expr, arrays: Mapping[str, pa.Array]) -> Mask:
 
 def _by_bounds(test: Expr, bounds: Mapping[str, Bounds]) -> tuple[Mask, Mask] | None:
     """The verdict on a column compared with a constant, by the filter's own rules."""
-    if not isinstance(test, Call) or test.name not in (*_MIRRORED, "in"):
+    if not isinstance(test, Call) or test.name not in (*MIRRORED, "in"):
         return None
     symbol, (column, constant) = test.name, test.args
     if not columns(column) and symbol != "in":
-        symbol, column, constant = _MIRRORED[symbol], constant, column
+        symbol, column, constant = MIRRORED[symbol], constant, column
     if not isinstance(column, Column) or columns(constant) or column.name not in bounds:
         return None
     low, high, complete = bounds[column.name]

@@ -126,7 +126,7 @@ REFUSED = {
     "y ~ x > 0": "I(x > 0)",
     "y ~ x - z": "I(a - b)",
     "y ~ a * (b - 1)": "outside all brackets",
-    "y ~ C(g, Treatment('b'))": "ref='b'",
+    "y ~ C(g, Sum)": "ref='b'",
     "y ~ C(g, contr.sum)": "ref='b'",
     "y ~ C(g, reference='b')": "ref='b'",
     "y ~ C(g, ref=b)": "quotes",

@@ -4,9 +4,20 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import JOINT, Factor
-from fastglm.expressions import Call, Column, Expr, Kind, kind_of, result_kind
+from fastglm.expressions import (
+    Call,
+    Column,
+    Expr,
+    Kind,
+    kind_of,
+    result_kind,
+    sql_labels,
+    sql_times,
+)
 from fastglm.expressions.sql import exp, to_number, to_sqlglot
 from fastglm.model.output.sql_dialect import Dialect, case
 
@@ -14,6 +25,7 @@ _ZONED = re.compile(r"(:\d\d(?:\.\d+)?)(?:Z|[+-]\d\d:?\d\d)$")
 _FROM_TEXT: dict[Kind, Any] = {
     "integer": int,
     "number": float,
+    "duration": float,
     "boolean": lambda text: text == "true",
 }
 
@@ -33,13 +45,27 @@ class _Part(NamedTuple):
 
 
 def _part(
-    expr: Expr, labels: list[Any], kind: Kind, of: VariableLayout, sql: Dialect
+    expr: Expr,
+    labels: list[Any],
+    kind: Kind,
+    of: VariableLayout,
+    sql: Dialect,
+    float32: bool = False,
 ) -> _Part:
+    if result_kind(expr, of.kinds) == "duration":  # its labels are days
+        expr, kind = Call("days", (expr,)), "number"
     column = expr.name if isinstance(expr, Column) else None
     # A dictionary counts as text in a fit, but a table holds its numbers or times.
     kind = "time" if column in sql.zones else kind
     kinds = {column: kind} if column else of.kinds
-    node, stamp = to_sqlglot(expr, kinds, sql.name, sql.zones), "TIMESTAMP"
+    node = to_sqlglot(expr, kinds, sql.name, sql.zones)
+    stamp = sql_times.clock_type(sql.name)
+    known = [label for label in dict.fromkeys(labels) if label is not None]
+    if kind == "text":
+        node = sql_labels.padded(column, known, sql.name) if column else node
+        node = sql_labels.composed_levels(node, known, sql.name)
+    elif float32:
+        node = sql_labels.respelled(node, {float(np.float32(x)): x for x in known})
     if kind == "time" and any(_ZONED.search(label or "") for label in labels):
         if column:
             node, stamp = exp.column(column, quoted=True), "TIMESTAMPTZ"
@@ -59,7 +85,7 @@ def _parts(factor: Factor, layout: VariableLayout, sql: Dialect) -> list[_Part]:
     kinds = [result_kind(expr, layout.kinds) for expr in exprs]
     if len(exprs) == 1:
         kind = "time" if kinds == ["time"] else kind_of(factor.labels.type) or "text"
-        return [_part(exprs[0], labels, kind, layout, sql)]
+        return [_part(exprs[0], labels, kind, layout, sql, variable.float32)]
     pieces = zip(*(label.split(JOINT, len(exprs) - 1) for label in labels))
     return [
         _part(expr, [*map(_FROM_TEXT.get(kind, str), texts)], kind, layout, sql)
