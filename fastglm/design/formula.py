@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span
 from fastglm.design.transforms import Variable, function_name, variable
 from fastglm.errors import FormulaError
-from fastglm.expressions import Column, Expr, columns
+from fastglm.expressions import Call, Column, Expr, columns, unparse
 from fastglm.expressions.syntax import column_name, read, shown, tokens, unreadable
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Key",
     "Term",
     "Variable",
+    "cbind_advice",
     "needs_columns",
     "parse_formula",
     "parse_key",
@@ -91,6 +92,15 @@ def parse_key(text: str) -> Key:
             f"A cluster is named by text, such as 'firm', not {type(text).__name__}."
         )
     return _key(list(tokens(text)), text)
+
+
+def cbind_advice(response: Sequence[Variable]) -> str:
+    """Advice to end an error with, for `dead + alive ~`, as statsmodels spells counts."""
+    match [outcome.expr for outcome in response]:
+        case [Call("+", (successes, failures))]:
+            counts = f"{unparse(successes)}, {unparse(failures)}"
+            return f". For counts of successes and failures, write cbind({counts})"
+    return ""
 
 
 def _require_text(text: object) -> None:

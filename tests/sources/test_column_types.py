@@ -44,7 +44,7 @@ def test_files_agree_on_one_type(lake, read, first, second, kind, expected, orde
         ([7], ["007"]),
         ([DAY], [DAY.replace(tzinfo=dt.UTC)]),
         ([1], [[1]]),
-        (["a"], [b"a"]),
+        (["a"], [dt.timedelta(1)]),
     ],
 )
 def test_types_that_disagree_are_refused_by_file(lake, read, first, second):
