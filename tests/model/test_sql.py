@@ -7,7 +7,6 @@ from scipy import stats
 import fastglm
 from fastglm.expressions.sql import DIALECTS
 from fastglm.families import LINKS
-from fastglm.model.output import sql_links
 from fastglm.model.output.sql_dialect import Dialect
 from tests.databases import RUNNING, connected
 from tests.model.every_kind import KINDS, LEVELS, changed, fitted, rows
@@ -102,7 +101,7 @@ def test_extreme_predictors_do_not_overflow(database, kind):
 def test_probabilities_keep_their_digits_in_the_tail(database, link, reference):
     eta = np.linspace(-36, 9, 451)
     database.load(pa.table({"eta": eta}))
-    found = database.select(sql_links.MEANS[link](Dialect(database.dialect), "eta"))
+    found = database.select(LINKS[link].mean_sql(Dialect(database.dialect), "eta"))
     np.testing.assert_allclose(found, reference.cdf(eta), rtol=2e-12)
 
 
@@ -110,7 +109,7 @@ def test_probabilities_keep_their_digits_in_the_tail(database, link, reference):
 def test_every_link_has_its_mean_in_sql(database, link):
     eta = np.linspace(0.1, 3, 30)
     database.load(pa.table({"eta": eta}))
-    found = database.select(sql_links.MEANS[link](Dialect(database.dialect), "eta"))
+    found = database.select(LINKS[link].mean_sql(Dialect(database.dialect), "eta"))
     np.testing.assert_allclose(found, LINKS[link].mean(eta), rtol=1e-12)
 
 

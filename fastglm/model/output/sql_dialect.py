@@ -6,12 +6,12 @@ which stays quick and shallow for models with thousands of terms.
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fastglm.errors import choose, require
 from fastglm.expressions.sql import DIALECTS, Node, double, exp
+from fastglm.expressions.sql_labels import text_constant
 
 # A sum of more terms is bracketed into a tree, since parsers limit their depth.
 FLAT_TERMS = 16
@@ -79,13 +79,8 @@ class Dialect:
         return f"({digits})" if value < 0 else digits
 
     def text(self, value: str) -> str:
-        """Text. A NUL would end the query, and Spark would substitute for `${`."""
-        pieces = [
-            "CHR(0)" if piece == "\0" else self.print(exp.Literal.string(piece))
-            for piece in re.split(r"(\0)|(?<=\$)(?=\{)", value)
-            if piece is not None
-        ]
-        return pieces[0] if len(pieces) == 1 else f"({' || '.join(pieces)})"
+        """Text, which stays text whatever it holds."""
+        return self.print(text_constant(value))
 
     def constant(self, value: Any) -> str:
         """A level."""
