@@ -20,6 +20,9 @@ _WHOLE_TOLERANCE = 1e-7
 _TABLE_SHARE = 0.25
 # From this theta on, two terms of Stirling's series are exact to about 1e-13.
 _SERIES_FROM = 2e4
+# A row whose score for `log(theta)` is beyond this adds its observed curvature to the
+# information. The square of one such score could outweigh all other rows, and stall the fit.
+_OUTLYING_SCORE = 4.0
 # The least `log(theta)`, at which theta is still a normal float.
 _LEAST_LOG_THETA = -700
 
@@ -192,13 +195,17 @@ class NegativeBinomial(PositiveFamily):
         saturated, digamma, trigamma = by_count(given._gamma_differences, y)
         by_theta = of_theta - theta * digamma
 
+        def second() -> np.ndarray:
+            return by_theta - theta * (theta * trigamma) - gradient**2 / (y + theta)
+
         def observed() -> np.ndarray:
-            second = by_theta - theta * (theta * trigamma) - gradient**2 / (y + theta)
-            return np.vstack([fixed.observed(), gradient * p, second])
+            return np.vstack([fixed.observed(), gradient * p, second()])
 
         def expected() -> np.ndarray:
             # Theta's information has no closed form, but it is the mean squared score.
-            return np.vstack([information, np.zeros(len(y)), by_theta * by_theta])
+            most = np.maximum(second(), _OUTLYING_SCORE**2)
+            squared = np.minimum(by_theta * by_theta, most)
+            return np.vstack([information, np.zeros(len(y)), squared])
 
         return RowTerms(
             lambda: fixed.loss() + saturated,

@@ -151,3 +151,10 @@ def test_sql_gives_no_number_where_the_fit_determines_none(d):
     assert second is None
     with pytest.raises(duckdb.Error, match="does not determine.*x, twice"):
         rows.select(model.to_sql("duckdb")).fetchall()
+
+
+def test_slopes_of_logarithms_in_other_bases(d):
+    natural = fastglm.fit("y ~ log(x)", d, family="poisson").marginal_effects(d)
+    for name in ("log2", "log10"):
+        model = fastglm.fit(f"y ~ {name}(x)", d, family="poisson")
+        np.testing.assert_allclose(model.marginal_effects(d), natural, rtol=1e-4)
