@@ -67,10 +67,9 @@ def _problem(name: str, kind: FileKind) -> str | None:
 
 def refuse_inside_input(name: str, location: str, data: Any) -> None:
     """Refuse the output `name` if a reader of `data` would read a file at `location`."""
-    from fastglm import sources
+    from fastglm.sources.places import would_read
 
-    would_read = getattr(sources, "would_read", None)
-    if would_read and would_read(data, location):
+    if would_read(data, location):
         raise DataError(
             f"{name} lies where the input is read from, so it would become part of "
             "that data. Choose a place outside the input."
@@ -98,3 +97,16 @@ def write_whole(path: str | os.PathLike[str], text: str) -> None:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def exchange(first: Path, second: Path) -> None:
+    """Swap two folders in one step, which Linux does on most local file systems."""
+    import ctypes
+
+    at_working_folder, rename_exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    places = (at_working_folder, bytes(first), at_working_folder, bytes(second))
+    rename = (
+        getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    )
+    if rename is None or rename(*places, rename_exchange):
+        raise OSError(f"This system cannot exchange {first} and {second}.")

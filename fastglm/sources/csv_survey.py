@@ -145,6 +145,6 @@ def _refuse_totals(file: str, sums: list[_Sum], files: int) -> None:
     is_long = summands >= _LEAST_SUMMANDS * (1 + 2 * math.log10(files))
     if is_long and (len(matches) > 1 or any(matches.values())):
         raise DataError(
-            f"The last row of {file} looks like a row of totals: its {[*matches][0]} is "
+            f"The last row of {file} looks like a row of totals: its {min(matches)} is "
             "the sum of the rows above. Remove that row, or move it up if it is data."
         )

@@ -106,12 +106,12 @@ def test_a_failure_leaves_the_earlier_output(tmp_path):
     assert counts == {"rows": 240, "missing": 0, "unseen": 1}
 
 
-def test_a_failure_while_publishing_is_undone(lake, tmp_path, monkeypatch):
+def test_a_lost_draft_leaves_the_earlier_output(lake, tmp_path, monkeypatch):
     fitted("plain").predict_to(rows(), tmp_path)
     before, publish = contents(tmp_path), Destination.publish
 
     def lose_the_last(self, drafts):
-        os.remove(drafts[-1])
+        os.remove(f"{self._stage}/{drafts[-1]}")
         publish(self, drafts)
 
     monkeypatch.setattr(Destination, "publish", lose_the_last)

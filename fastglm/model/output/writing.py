@@ -16,7 +16,7 @@ from fastglm.design.layout import Inputs
 from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, choose
 from fastglm.expressions.arrays import wrap
-from fastglm.model import scoring
+from fastglm.model import caveats, scoring
 from fastglm.model.output.destination import Destination
 from fastglm.model.scoring import Scorer
 from fastglm.model.state import State
@@ -62,7 +62,8 @@ def _output(state: State, kind: str, name: str) -> _Output:
     if state.several:
         names = [f"{name}_{c}" for c in (response.names if response else state.classes)]
     if kind == "link":
-        return _Output(Scorer.eta, names[-family.predictors :])
+        by_class = names[-family.predictors :]
+        return _Output(Scorer.eta, by_class if state.by_class else [name])
     return _Output(Scorer.mean, names)
 
 
@@ -104,11 +105,11 @@ class _Writer:
             yield pa.Table.from_batches(waiting)
 
     def part(self, groups: Iterator[pa.Table]) -> str:
-        """Write row groups until they end or the part is full, and return its path."""
+        """Write row groups until they end or the part is full, and return its name."""
         # Scores rarely repeat, so trying a dictionary on them only costs time.
         coded = [f.name for f in self.schema if not pa.types.is_floating(f.type)]
         with self.destination.guarded():
-            path, stream = self.destination.draft()
+            name, stream = self.destination.draft()
             with (
                 stream,
                 pq.ParquetWriter(stream, self.schema, use_dictionary=coded) as to,
@@ -117,7 +118,7 @@ class _Writer:
                     to.write_table(group)
                     if stream.tell() >= PART_BYTES:
                         break
-        return path
+        return name
 
 
 def _joined(parts: list[_Written]) -> _Written:
@@ -171,16 +172,19 @@ def predict_to(
     kept = _kept_names(list(keep) if isinstance(keep, Iterator) else keep, output.names)
     options = _inherited(data, folder) if storage_options is None else storage_options
     destination = Destination.at(folder, options, overwrite)
+    destination.refuse_read_by(data)
+    destination.recover()
+    destination.check()
     inputs = Inputs(state.design.formula, with_offset=offset)
     with Engine(memory, progress) as engine:
         scorer, source = scoring.open_scorer(
             state, data, engine, unseen, inputs, verbatim=kept
         )
-        destination.refuse_inputs(data.locations or (), source.paths)
-        destination.earlier()
+        destination.refuse_holding(source.paths)
         writer = _Writer(scorer, output, source.kept_schema, destination)
         with destination.staging():
             drafts, counts = Scan(engine, source).stream(writer, _joined, "Predicting")
-            scoring.warn_unseen(counts, unseen)  # first, as it may have become an error
+            # First, since a warning may have been made an error.
+            caveats.warn_about_rows(counts, unseen)
             destination.publish(drafts or [writer.part(iter(()))])
-    return {name: int(counts[name]) for name in ("rows", "missing", "unseen")}
+    return caveats.totals(counts)
