@@ -12,7 +12,9 @@ import pytest
 
 import fastglm
 from fastglm.cli import main
+from fastglm.cli.commands import fit
 from fastglm.cli.options import parse_penalty
+from fastglm.cli.spelling import respelled
 from tests.model.every_kind import changed, fitted, rows
 
 COMMANDS = ["fit", "predict", "summary", "evaluate", "report", "sql"]
@@ -120,9 +122,16 @@ BAD_PENALTIES += ["ridge(1, free=3)", "ridge(1, standardize='no')", "ridge(**{})
         (["fit", "nowhere", "y ~ x"], 3, "nowhere"),
         (["fit", "nowhere", "y ~ x", "--out", "no/m.json"], 3, "Cannot write"),
         ([*FIT, "--out", "."], 3, "folder"),
-        ([*FIT, "--out", "./data"], 3, "an input"),
+        ([*FIT, "--out", "./data"], 3, "not a fastglm model"),
         (["fit", "odd", "y ~ x", "--strict", "--out", "made"], 3, "Dropped 1"),
         (["fit", "data", "sold ~ x", "--family=binomial", "--max-passes=1"], 4, "pass"),
+        ([*FIT, "--tol", "0"], 2, "--tol is"),
+        ([*FIT, "--version", "1"], 2, "--version is for Delta"),
+        ([*FIT, "--decimal", ","], 2, "--delimiter and its like"),
+        ([*FIT, "--checkpoint", "m.json"], 3, "not a fastglm checkpoint"),
+        (["fit", ".", "y ~ x", "--out", "made"], 3, "the input"),
+        (["report", "m.json", ".", "--out", "made"], 3, "the input"),
+        (["predict", "m.json", "odd", "--out", "made"], 3, "Use --unseen nan or"),
         (["summary", "data"], 3, "not a fastglm model"),
         (["predict", "m.json", "odd", "--out", "made"], 3, "'new'"),
         (
@@ -130,7 +139,7 @@ BAD_PENALTIES += ["ridge(1, free=3)", "ridge(1, standardize='no')", "ridge(**{})
             3,
             "1",
         ),
-        (["report", "m.json", "data", "--out", "m.json"], 3, "an input"),
+        (["report", "m.json", "data", "--out", "m.json"], 3, "not a fastglm report"),
         (["sql", "m.json", "--dialect", "oracle"], 2, "oracle"),
     ],
     ids=lambda value: " ".join(value)[:60] if isinstance(value, list) else "",
@@ -218,3 +227,42 @@ def test_report_writes_a_page(run, tmp_path):
     done = run("report", "m.json", "data", "--out", "r.html")
     assert done.status == 0, done.err
     assert "Intercept" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_a_csv_file_is_read_with_the_options_that_the_messages_name(run, tmp_path):
+    lines = ["día\ty", "01/02/2024\t1,500", "01/03/2024\t2,000", "01/04/2024\t2,500"]
+    (tmp_path / "t.csv").write_text("\n".join(["a\tb", *lines]), "cp1252")
+    words = ["fit", "t.csv", "y ~ month(día)", "--delimiter=tab", "--skip-rows=1"]
+    for option in ["--encoding cp1252", "--date-format %d/%m/%Y", "--decimal ,"]:
+        assert option in run(*words).err
+        words += option.split()
+    found = document(run(*words, "--json"))["coefficients"]
+    assert [row["estimate"] for row in found] == pytest.approx([0.5, 0.5])
+
+
+def test_a_table_is_fitted_at_an_earlier_version(run):
+    deltalake = pytest.importorskip("deltalake")
+    for count in (100, 200):
+        table = rows().select(["x", "y"])[:count]
+        deltalake.write_deltalake("table", table, mode="overwrite")
+    assert (
+        document(run("fit", "table", "y ~ x", "--version=0", "--json"))["nobs"] == 100
+    )
+
+
+@pytest.mark.parametrize(
+    ("python", "shell"),
+    [
+        ("Fill it in, or use missing='drop'.", "Fill it in, or use --missing drop."),
+        ("Remove cov= and cluster=.", "Remove --cov and --cluster."),
+        ("after max_passes=3 passes", "after --max-passes 3 passes"),
+        ("no rows with where='x > 1'.", "no rows with --where 'x > 1'."),
+        ("Check the URL and storage_options.", "Check the URL and --storage-options."),
+        ("Write C(g, levels=[1], missing='level').", None),
+        ("missing= can only be 'level'", None),
+        ("lake/version=3/a.parquet and version=3/b.parquet differ", None),
+        ("There is no column 'cov=' here", None),
+    ],
+)
+def test_messages_name_options_and_leave_formulas_and_paths_alone(python, shell):
+    assert respelled(python, fit.params) == (shell or python)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import click
 
 from fastglm.cli.commands import program
+from fastglm.cli.spelling import respelled
 from fastglm.errors import (
     ConvergenceError,
     DataError,
@@ -32,9 +33,15 @@ INTERRUPTED, BROKEN_PIPE = 130, 141
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    command = program.commands.get(words[0], program)
+
+    def say(label: str, message: object) -> None:
+        line = respelled(" ".join(str(message).splitlines()), command.params)
+        click.echo(f"{label}: {line}", err=True)
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+            warnings.showwarning = lambda message, *_, **__: say("Warning", message)
             warnings.simplefilter("always", FitWarning)
             with program.make_context("fastglm", words) as context:
                 program.invoke(context)
@@ -50,13 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("FASTGLM_TRACEBACK"):
             raise
         message, status = _explain(error)
-        _say("Error", message)
+        say("Error", message)
         return status
     return 0
-
-
-def _say(label: str, message: object) -> None:
-    click.echo(f"{label}: {' '.join(str(message).splitlines())}", err=True)
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -6,6 +6,7 @@ import click
 
 import fastglm
 from fastglm.cli import options, printing
+from fastglm.files import check_output
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -74,7 +75,8 @@ def program() -> None:
 def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
     """Fit a model, and print its summary.
 
-    DATA is one or more Parquet or CSV files, folders, globs or URLs, or a Delta table.
+    DATA is one or more Parquet or CSV files, folders, globs or URLs, or a Delta
+    or Iceberg table.
 
     \b
     Example:
@@ -82,14 +84,14 @@ def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
     """
     if "~" not in formula and any("~" in path[1:] for path in given["data"]):
         raise click.UsageError("The data comes first, and then the formula, in quotes.")
-    if out is not None:
-        options.check_writable(out, given["data"])
     if given["penalty"] is not None:
         given["penalty"] = options.parse_penalty(given["penalty"])
     if given["start"] is not None:
         given["start"] = fastglm.load(given["start"])
     given["cluster"] = list(given["cluster"]) or None
     with options.opened(given) as data:
+        if out is not None:
+            check_output(out, "model", data)
         model = fastglm.fit(formula, data, **given)
     if out is not None:
         model.save(out)
@@ -135,9 +137,11 @@ def predict(model: str, as_json: bool, **given: Any) -> None:
     if as_json:
         printing.print_json(counts)
     else:
+        outside = counts.get("outside")
         click.echo(
             f"Wrote {counts['rows']:,} rows: {counts['missing']:,} with a missing "
-            f"input, {counts['unseen']:,} with an unseen level."
+            f"input, {counts['unseen']:,} with an unseen level or combination"
+            + (f", {outside:,} outside a curve's fitted range." if outside else ".")
         )
 
 
@@ -188,7 +192,6 @@ def report(model: str, out: str, **given: Any) -> None:
     Example:
       fastglm report model.json lake/policies --out report.html --by region
     """
-    options.check_writable(out, (model, *given["data"]))
     loaded = fastglm.load(model)
     with options.opened(given) as data:
         loaded.report(data, out, **given)

@@ -2,17 +2,15 @@
 
 import ast
 import json
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from fastglm.errors import ArgumentError, DataError, FitWarning, suggestion
+from fastglm.errors import ArgumentError, FitWarning, suggestion
 
 if TYPE_CHECKING:
     from fastglm.solve.penalties import Penalty
@@ -20,6 +18,7 @@ if TYPE_CHECKING:
 
 Decorator = Callable[[Any], Any]
 MOST_PENALTY_CHARACTERS = 100_000
+_CSV_OPTIONS = ("delimiter", "decimal", "encoding", "skip_rows", "date_format")
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -40,7 +39,7 @@ unseen = click.option(
     type=click.Choice(["error", "nan", "reference"]),
     default="error",
     show_default=True,
-    help="What a level that the fit did not see gets.",
+    help="For a new level, or a row that the fit does not determine.",
 )
 reading = _together(
     click.option(
@@ -48,6 +47,32 @@ reading = _together(
     ),
     click.option(
         "--storage-options", metavar="JSON", help="Settings for an object store."
+    ),
+    click.option(
+        "--version",
+        "--table-version",
+        metavar="NUMBER",
+        type=int,
+        help="A Delta version or an Iceberg snapshot id.  [default: the latest]",
+    ),
+    click.option(
+        "--delimiter",
+        metavar="CHARACTER",
+        callback=lambda _, __, text: "\t" if text in ("tab", "\\t") else text,
+        help="What separates a CSV file's fields, such as ';' or tab.",
+    ),
+    click.option(
+        "--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark."
+    ),
+    click.option("--encoding", metavar="NAME", help="A CSV file's, such as cp1252."),
+    click.option(
+        "--skip-rows",
+        metavar="COUNT",
+        type=click.IntRange(min=0),
+        help="The lines above a CSV file's header.",
+    ),
+    click.option(
+        "--date-format", metavar="FORMAT", help="A CSV file's, such as '%d/%m/%Y'."
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
     click.option(
@@ -70,7 +95,10 @@ def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
 
     paths, address = list(options.pop("data")), options.pop("scheduler")
     storage = _storage(options.pop("storage_options"))
-    source = dataset(paths, options.pop("where"), storage)
+    given = {name: options.pop(name) for name in _CSV_OPTIONS}
+    csv = {name: value for name, value in given.items() if value is not None}
+    where, version = options.pop("where"), options.pop("version")
+    source = dataset(paths, where, storage, version=version, csv=csv)
     with ExitStack() as stack:
         if options.pop("strict"):
             stack.enter_context(
@@ -91,24 +119,6 @@ def _storage(text: str | None) -> dict[str, Any]:
             """--storage-options takes a JSON object, such as '{"anon": true}'."""
         )
     return options
-
-
-def check_writable(out: str, inputs: tuple[str, ...]) -> None:
-    """Refuse, before any long work, a file that cannot or should not be written."""
-    target = Path(os.path.realpath(os.path.expanduser(out)))
-    problem = None
-    if "://" in out:
-        problem = "it must be a local file"
-    elif os.path.isdir(target):
-        problem = "it is a folder; name a file"
-    elif not os.path.isdir(target.parent):
-        problem = "its folder does not exist"
-    elif not os.access(target.parent, os.W_OK | os.X_OK):
-        problem = "its folder is read-only"
-    elif str(target) in (os.path.realpath(os.path.expanduser(p)) for p in inputs):
-        problem = "it is an input of this command"
-    if problem:
-        raise DataError(f"Cannot write {out}: {problem}.")
 
 
 def parse_penalty(text: str) -> "Penalty":

@@ -63,7 +63,7 @@ def print_model(model: "Model", as_json: bool) -> None:
             "clusters": covariance.clusters if covariance else {},
             "absorbed": {name: len(e) for name, e in model.fixed_effects.items()},
             "coefficients": _records(
-                table if state.several else table.rename_axis("column")
+                table if state.by_class else table.rename_axis("column")
             ),
             **{name: getattr(model, name) for name in _MEASURES},
         }
