@@ -10,6 +10,7 @@ import pyarrow as pa
 from fastglm.design.formula import Variable
 from fastglm.design.rows import Rows, code_type
 from fastglm.expressions.arrays import values, wrap
+from fastglm.expressions.text import composed
 from fastglm.kernels.groups import GroupSums, group, stack
 
 
@@ -44,8 +45,12 @@ def merge(tallies: Sequence[Tally]) -> tuple[Tally, list[np.ndarray]]:
 
 
 def used_labels(tally: Tally) -> GroupSums:
-    """The sums of the labels that have rows. A file's dictionary may list others."""
-    return GroupSums((tally.labels,), tally.sums.T).take(np.flatnonzero(tally.sums[0]))
+    """The sums of the labels that have rows. A file's dictionary may list others.
+
+    Text is put in NFC, so that all the spellings of a level count toward its `min_count`.
+    """
+    used = GroupSums((tally.labels,), tally.sums.T).take(np.flatnonzero(tally.sums[0]))
+    return GroupSums((composed(used.keys[0]),), used.sums)
 
 
 def final_tally(partitions: Iterable[GroupSums], variable: Variable) -> Tally:
@@ -54,8 +59,10 @@ def final_tally(partitions: Iterable[GroupSums], variable: Variable) -> Tally:
     No label is in two of the `partitions`, which are read one at a time. So the rare labels
     are never in memory together, and an ID column may have any number.
     """
-    # `levels=` must be checked against every label, and lists few of them.
-    min_count = variable.min_count if variable.levels is None else None
+    # `learn_factor` must see every label to check `levels=`, and to join the labels that
+    # are one number in float32. It then pools them itself.
+    needs_all = variable.levels is not None or variable.float32
+    min_count = None if needs_all else variable.min_count
     frequent, rare = [], []
     for table in partitions:
         is_rare = table.sums[:, 0] < (min_count or 0)

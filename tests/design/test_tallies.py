@@ -43,3 +43,10 @@ def test_shared_labels_keep_each_rows_label_and_drop_the_unused():
     shared = share_labels(parts)
     assert all(rows.labels[0].to_pylist() == ["a", None, "b"] for rows in shared)
     assert [rows.codes[0].tolist() for rows in shared] == [[1, 0, 0], [], [0, 2]]
+
+
+def test_two_spellings_of_a_label_count_together():
+    tally = Tally(pa.array(["Gen\xe8ve", "Bern", "Gene\u0300ve"]), np.full((2, 3), 2.0))
+    counts = aggregation.Aggregator.of(used_labels(tally), np.inf)
+    found = final_tally(counts.partitions(), Variable("g", Column("g"), min_count=3))
+    assert (found.labels.to_pylist(), found.sums[0, 0]) == (["Gen\xe8ve"], 4)
