@@ -235,6 +235,11 @@ class Design:
         classes = (factors[-1].labels,) if self.layout.labelled else ()
         return replace(rows, codes=codes, labels=classes)
 
+    @property
+    def _predictors(self) -> slice:
+        """The places of the predictors' numbers."""
+        return slice(0, len(self.layout.measures))
+
     @cached_property
     def _direct(self) -> tuple[np.ndarray, np.ndarray] | None:
         """A block's `dense` and `slots`, if it can use the matrices of `Rows` as they are."""
@@ -252,6 +257,9 @@ class Design:
         if self._direct is not None and not known:
             dense, slots = self._direct
             numbers, codes, start = rows.numbers, rows.codes, rows.start
+            if any(at < self._predictors.stop for at in rows.coded):
+                numbers, start = rows.matrix(self._predictors), 0
+                codes = np.ascontiguousarray(codes[:, rows.window])
         else:
             numbers, dense, codes, slots = self._expand(rows, known or {})
             start = 0
@@ -262,7 +270,7 @@ class Design:
         self, rows: Rows, known: Mapping[int, np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Evaluate the interactions and curves into new matrices."""
-        plain, kind = rows.numbers[:, rows.window], code_type(self.width)
+        plain, kind = rows.matrix(self._predictors), code_type(self.width)
         numbers: list[np.ndarray] = []
         codes: list[np.ndarray] = []
         dense, slots = [], []

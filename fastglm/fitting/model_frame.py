@@ -1,6 +1,6 @@
 """The first step of a fit: read the rows once, and freeze the design."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 
 from fastglm.design import curves
-from fastglm.design.formula import Variable
 from fastglm.design.layout import CURVES, Inputs, VariableLayout
-from fastglm.design.levels import Factor, Tally, learn_factor, merge
+from fastglm.design.levels import Factor, learn_factor
 from fastglm.design.matrix import Design
-from fastglm.design.reading import binned, read
+from fastglm.design.packing import Unpacker
+from fastglm.design.reading import band_labels, fill_bands
 from fastglm.design.rows import Rows
-from fastglm.engine import Engine, Scan, Split
+from fastglm.design.tallies import Tally, final_tally
+from fastglm.engine import Engine, LocalStore, Scan, Store, VariableStore
 from fastglm.errors import DataError
+from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
 from fastglm.passes import quantiles
-from fastglm.passes.derivatives import weighted
 from fastglm.passes.sampling import Sampler
-from fastglm.passes.survey import Survey, Surveyor, tally
-from fastglm.passes.sweep import Sweeper
-from fastglm.sources import Batch, Source, open_source
+from fastglm.passes.survey import Survey, Surveyor
+from fastglm.passes.sweep import Sums, Sweeper, combine
+from fastglm.sources import Source, open_source
 
 # The values in the pilot below which one thread sweeps it sooner than two.
 _VALUES_PER_TASK = 1_000_000
@@ -32,8 +33,9 @@ _VALUES_PER_TASK = 1_000_000
 class ModelFrame:
     """A frozen design, with the means to sweep all its rows and a sample of them.
 
-    `pilot` holds the rows that `sample` sweeps. If they are all the rows, the frame is
-    `complete`, and `rows` sweeps them too. `notes` are warnings for the user.
+    `pilot` holds the rows that `sample` sweeps. If they stand for all the rows exactly,
+    the frame is `complete`, and `rows` sweeps them too; otherwise it sweeps `store`.
+    `notes` are warnings for the user.
     """
 
     design: Design
@@ -43,18 +45,23 @@ class ModelFrame:
     sample: Sweeper
     pilot: Rows
     complete: bool
-    scan: Scan
+    store: VariableStore
     notes: tuple[str, ...]
+
+    @property
+    def scan(self) -> VariableStore:
+        """The store."""
+        return self.store
 
     @property
     def source(self) -> Source:
         """The input."""
-        return self.scan.source
+        return self.store.source
 
     @property
     def reads(self) -> int:
         """The times that the source has been decoded so far."""
-        return self.scan.reads
+        return self.store.reads
 
 
 def model_frame(
@@ -80,30 +87,31 @@ def model_frame(
     layout, scan = VariableLayout(inputs, source.kinds), Scan(engine, source)
     sampler = Sampler(layout, scan.sample_bytes)
     surveyor = Surveyor(sampler, source.rows, refuse_missing, most_levels)
-    survey = scan.load(
-        surveyor.survey,
-        partial(_rows, layout),
-        surveyor.gather,
-        layout.row_bytes,
-        "Survey",
-    )
+    store = VariableStore(scan, surveyor, "Survey", bool(inputs.formula.absorbed))
+    survey = store.summary
     if survey is None or not survey.rows:
         raise DataError(f"{source.name} has no rows to fit{_why_none(survey)}.")
-    survey = surveyor.merged([survey]) if layout.factors else survey
-    pilot = survey.sample.rows
-    complete = len(pilot) == survey.rows and pilot.sampling_weight is None
-    own = Split([pilot], 1)
-    frozen = _freeze(layout, survey, own, None if complete else scan, largest)
-    design = Design(*frozen, every_level, free_terms)
+    drawn = survey.sample.rows
+    complete = drawn.sampling_weight is None
+    if complete:
+        store.close()
+
+    unlevelled = LocalStore([drawn], 1) if complete else store
+    shapes, breaks = _learn_curves(layout, survey, unlevelled)
+    tables = {at: counts.values for at, counts in survey.values.items()}
+    layout = replace(layout, breaks=breaks, tables=tables)
+    factors = _learn_factors(layout, survey, unlevelled, largest)
+    design = Design(layout, factors, shapes, every_level, free_terms)
     family = _sized(design, every_level)
-    pilot = design.settle(own.items[0])
-    if not complete and design.factors:
-        scan.transform(design.settle)
-    values = len(pilot) * (design.leading + len(design.factors)) * family.predictors
-    sample = Sweeper(Split([pilot], values // _VALUES_PER_TASK), design, family)
-    rows = Sweeper(sample.store if complete else scan, design, family)
+
+    unpacker = Unpacker(layout, factors)
+    store.decode_with(unpacker)
+    pilot = unpacker(drawn)
+    values = len(pilot) * (design.leading + len(factors)) * family.predictors
+    sample = Sweeper(LocalStore([pilot], values // _VALUES_PER_TASK), design, family)
+    rows = Sweeper(sample.store if complete else store, design, family)
     return ModelFrame(
-        design, family, survey, rows, sample, pilot, complete, scan, _notes(survey)
+        design, family, survey, rows, sample, pilot, complete, store, _notes(survey)
     )
 
 
@@ -114,10 +122,6 @@ def _notes(survey: Survey) -> tuple[str, ...]:
     return (
         f"Dropped {dropped:,} of {total:,} rows with a missing value: {_listed(survey)}.",
     )
-
-
-def _rows(layout: VariableLayout, batch: Batch) -> Rows:
-    return read(batch, layout).rows
 
 
 def _listed(survey: Survey) -> str:
@@ -157,63 +161,65 @@ def _sized(design: Design, every_class: bool) -> Family:
     return family.sized(classes, every_class)
 
 
-def _freeze(
-    layout: VariableLayout,
-    survey: Survey,
-    own: Split,
-    scan: Scan | None,
-    largest: bool,
-) -> tuple[VariableLayout, tuple[Factor, ...], dict[str, curves.Curve]]:
-    """Learn the curves, the bands and the levels. `own` holds the pilot."""
-    stateful = [v for v in layout.inputs.predictors if v.transform in (*CURVES, "qcut")]
-    shapes, breaks = (
-        _learn(layout, stateful, own.items[0], scan or own) if stateful else ({}, {})
-    )
-    tallies = survey.tallies
-    if breaks:
-        layout = replace(layout, breaks=breaks)
-        own.transform(partial(binned, layout=layout))
-        if scan:
-            scan.transform(partial(binned, layout=layout))
-        tallies = (scan or own).reduce(partial(_tally, layout), _merged, "Bands")
-    factors = tuple(
-        learn_factor(
-            variable,
-            found,
-            largest and variable not in layout.inputs.response,
-            breaks.get(variable.name, variable.breaks),
-        )
-        for variable, found in zip(layout.factors, tallies)
-    )
-    return layout, factors, shapes
+def _learn_factors(
+    layout: VariableLayout, survey: Survey, store: Store, largest: bool
+) -> tuple[Factor, ...]:
+    """The levels of each factor. The bands of `qcut` take a pass to count."""
+    bands = Sums()
+    if layout.breaks:
+        (bands,) = store.reduce(partial(_count_bands, layout), combine, "Bands")
+    factors = []
+    for variable, counts in zip(layout.factors, survey.tallies):
+        if breaks := layout.breaks.get(variable.name):
+            sums = bands[f"bands {variable.name}"]
+            tally = Tally(
+                band_labels(breaks).filter(wrap(sums[0] > 0)), sums[:, sums[0] > 0]
+            )
+        else:
+            tally, breaks = final_tally(counts.partitions(), variable), variable.breaks
+        by_exposure = largest and variable not in layout.inputs.response
+        factors.append(learn_factor(variable, tally, by_exposure, breaks))
+    return tuple(factors)
 
 
-def _tally(layout: VariableLayout, items: Iterator[Rows]) -> tuple[Tally, ...]:
-    total: tuple[Tally, ...] = ()
+def _count_bands(layout: VariableLayout, items: Iterator[Rows]) -> list[Sums]:
+    """The rows and the exposure in each band of each `qcut`."""
+    sums = Sums()
     for rows in items:
-        total = _merged([total, tally(rows, layout)])
-    return total
+        frequency = np.ones(len(rows)) * layout.weights(rows).frequency
+        exposure, bands = layout.exposure(rows), np.empty(len(rows), np.uint16)
+        for variable in layout.factors:
+            if breaks := layout.breaks.get(variable.name):
+                fill_bands(rows, layout, variable, bands)
+                measures = frequency, frequency if exposure is None else exposure
+                size = len(band_labels(breaks))
+                counts = [np.bincount(bands, measure, size) for measure in measures]
+                sums.add(f"bands {variable.name}", np.array(counts))
+    return [sums]
 
 
-def _merged(parts: Sequence[tuple[Tally, ...]]) -> tuple[Tally, ...]:
-    return tuple(merge(tallies)[0] for tallies in zip(*filter(None, parts)))
-
-
-def _learn(
-    layout: VariableLayout, variables: list[Variable], pilot: Rows, store: Scan | Split
+def _learn_curves(
+    layout: VariableLayout, survey: Survey, store: Store
 ) -> tuple[dict[str, curves.Curve], dict[str, tuple[float, ...]]]:
     """Each curve, and the breaks of each `qcut`, from all the rows."""
-    rows = {v: layout.number_rows[v.name] for v in variables}
-    weight = weighted(
-        np.ones(len(pilot)) * layout.weights(pilot).frequency, pilot.sampling_weight
-    )
+    rows = {
+        variable: layout.number_rows[variable.name]
+        for variable in layout.inputs.predictors
+        if variable.transform in (*CURVES, "qcut")
+    }
+    if not rows:
+        return {}, {}
+    pilot = survey.sample.rows
+    weight = np.ones(len(pilot)) * layout.weights(pilot).frequency
+    if pilot.sampling_weight is not None:
+        weight *= pilot.sampling_weight
     rough = {
-        row: curves.rough_polynomials(pilot.numbers[row], weight, v.size or 1)
+        row: curves.rough_polynomials(pilot.number(row), weight, v.size or 1)
         for v, row in rows.items()
         if v.transform in ("poly", "scale", "center")
     }
     levels = {row: curves.quantile_levels(v) for v, row in rows.items()}
-    learned = quantiles.learn(store, layout, pilot, levels, rough)
+    learned = quantiles.learn(store, layout, pilot, levels, rough, survey.values)
     shapes, breaks = {}, {}
     for variable, row in rows.items():
         found = learned.quantiles[row]

@@ -59,6 +59,22 @@ def count_cells(cells: np.ndarray, marks: np.ndarray, sums: np.ndarray) -> None:
 
 
 @kernel
+def weigh_marks(marks: np.ndarray, bits: np.ndarray) -> np.uint64:
+    """The sum of each row's mark times an odd number made of each of its values' `bits`.
+
+    The last 20 bits are left out, so that rounding in an expression changes nothing.
+    """
+    products = marks.copy()
+    for row in bits:
+        for r in range(len(products)):
+            products[r] *= (row[r] >> np.uint64(20)) | np.uint64(1)
+    total = np.uint64(0)
+    for r in range(len(products)):
+        total += products[r]
+    return total
+
+
+@kernel
 def count_codes(codes: np.ndarray, size: int) -> np.ndarray:
     """How often each code below `size` occurs."""
     # Four tables in turn, since a count waits for the last store to the same place.

@@ -1,7 +1,8 @@
 """What curves and bands learn from all the rows: moments and exact quantiles.
 
-The pilot brackets each quantile, and one read counts the values below each bracket and
-collects those inside. A bracket that missed, or held too many, takes another read.
+A coded number's come from the counts of its values, with no pass. For the others, the
+pilot brackets each quantile, and one pass counts the values below each bracket and
+collects those inside. A bracket that missed, or held too many, takes another pass.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 from fastglm.design.curves import Curve
 from fastglm.design.layout import VariableLayout
 from fastglm.design.rows import Rows
-from fastglm.engine import Scan, Split
+from fastglm.engine import Store
+from fastglm.passes.survey import ValueCounts
 from fastglm.passes.sweep import Sums, combine
 
 # Distinct values that the brackets of one variable may collect, and the bins that an
@@ -76,7 +78,9 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class _Read:
+class _BracketPass:
+    """Sums the ranges of some numbers, their curves' products and their brackets."""
+
     layout: VariableLayout
     ranged: tuple[int, ...]
     brackets: tuple[Bracket, ...]
@@ -85,8 +89,9 @@ class _Read:
 
     def __call__(self, items: Iterator[Rows]) -> list[Sums]:
         sums = Sums()
+        wanted = {*self.ranged, *self.curves, *(b.row for b in self.brackets)}
         for rows in (piece for item in items for piece in item.pieces(2**16)):
-            numbers = rows.numbers[:, rows.window]
+            numbers = {row: rows.number(row) for row in wanted}
             counts = np.ones(len(rows)) * self.layout.weights(rows).frequency
             sums.add("count", counts.sum())
             for row in self.ranged:
@@ -94,10 +99,7 @@ class _Read:
                     f"max {row}", np.array([-numbers[row].min(), numbers[row].max()])
                 )
             for row, curve in self.curves.items():
-                columns = curve.columns(numbers[row])
-                sums.add(
-                    f"gram {row}", np.einsum("ir,jr->ij", columns * counts, columns)
-                )
+                sums.add(f"gram {row}", _gram(curve, numbers[row], counts))
             for at, (row, low, high) in enumerate(self.brackets):
                 below = numbers[row] < low
                 sums.add(f"below {at}", np.einsum("i,i", below, counts))
@@ -115,8 +117,8 @@ def _first_brackets(
     """Five standard errors of the pilot's rank on either side of each quantile."""
     weight = np.ones(len(pilot)) * layout.weights(pilot).frequency
     weight *= 1 if pilot.sampling_weight is None else pilot.sampling_weight
-    order = np.argsort(pilot.numbers[row])
-    x, ranks = pilot.numbers[row][order], np.cumsum(weight[order]) / weight.sum()
+    order = np.argsort(pilot.number(row))
+    x, ranks = pilot.number(row)[order], np.cumsum(weight[order]) / weight.sum()
     effective = weight.sum() ** 2 / (weight**2).sum()
     reach = 5 * np.sqrt(levels * (1 - levels) / effective) + 2 / effective
     low, high = (x[ranks[:-1].searchsorted(levels + s * reach)] for s in (-1, 1))
@@ -148,15 +150,53 @@ class Learned(NamedTuple):
 
 
 def learn(
-    store: Scan | Split,
+    store: Store,
+    layout: VariableLayout,
+    pilot: Rows,
+    levels: Mapping[int, np.ndarray],
+    curves: Mapping[int, Curve],
+    counted: Mapping[int, ValueCounts],
+) -> Learned:
+    """NumPy's default quantiles at `levels`, which run from 0 to 1, with rows repeated
+    by their frequencies, and the Gram matrices of `curves`.
+
+    `counted` has the values of the numbers that need no pass.
+    """
+    learned = Learned({}, {})
+    if others := {row: some for row, some in levels.items() if row not in counted}:
+        their_curves = {row: curves[row] for row in others if row in curves}
+        learned = _by_passes(store, layout, pilot, others, their_curves)
+    for row in levels.keys() & counted.keys():
+        values, counts = counted[row]
+        learned.quantiles[row] = _of_counts(values, counts, levels[row])
+        if row in curves:
+            learned.grams[row] = _gram(curves[row], values, counts)
+    return learned
+
+
+def _of_counts(
+    values: np.ndarray, counts: np.ndarray, levels: np.ndarray
+) -> np.ndarray:
+    spots, ends = levels[1:-1] * max(counts.sum() - 1, 0), np.cumsum(counts)[:-1]
+    low, high = (
+        values[ends.searchsorted(rank, "right")]
+        for rank in (np.floor(spots), np.ceil(spots))
+    )
+    return np.r_[values[0], low + (high - low) * (spots - np.floor(spots)), values[-1]]
+
+
+def _gram(curve: Curve, x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    columns = curve.columns(x)
+    return np.einsum("ir,jr->ij", columns * counts, columns)
+
+
+def _by_passes(
+    store: Store,
     layout: VariableLayout,
     pilot: Rows,
     levels: Mapping[int, np.ndarray],
     curves: Mapping[int, Curve],
 ) -> Learned:
-    """NumPy's default quantiles at `levels`, which run from 0 to 1, with rows repeated
-    by their frequencies, and the Gram matrices of `curves`.
-    """
     wanted = [(row, p) for row, some in levels.items() for p in some[1:-1]]
     first = [
         bracket
@@ -190,12 +230,12 @@ def learn(
 
 
 def _read(
-    store: Scan | Split,
+    store: Store,
     layout: VariableLayout,
     limit: int,
     ranged: tuple[int, ...],
     brackets: Sequence[Bracket],
     curves: Mapping[int, Curve],
 ) -> Sums:
-    read = _Read(layout, ranged, tuple(brackets), curves, limit)
+    read = _BracketPass(layout, ranged, tuple(brackets), curves, limit)
     return store.reduce(read, combine, "Quantiles")[0]

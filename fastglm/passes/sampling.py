@@ -6,6 +6,7 @@ row's inverse chance is always its right weight.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,33 +14,65 @@ from typing import NamedTuple
 import numpy as np
 
 from fastglm.design.layout import VariableLayout
-from fastglm.design.rows import Rows
-from fastglm.engine import Split
+from fastglm.design.rows import Rows, concatenate
+from fastglm.design.tallies import share_labels
+from fastglm.engine import LocalStore
+from fastglm.expressions.arrays import wrap
+from fastglm.hashing import uniform
 from fastglm.kernels.block import product
-from fastglm.kernels.columns import favour_rare
+from fastglm.kernels.columns import favour_rare, recode
+from fastglm.kernels.groups import group
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Sweeper
 
+# The uniform part of the pilot: this share of the rows, within these bounds.
 SHARE = 1 / 32
 LEAST_ROWS, MOST_ROWS = 20_000, 150_000
+# With fewer rows than this for each number, the pilot's Hessian is a poor guide.
 ROWS_PER_NUMBER = 40
 # The rows wanted of each cell and response class, and of each column's outliers.
 CELL_ROWS, LEAST_CELL_ROWS, OUTLIER_ROWS = 128, 16, 256
 # The other parts of a source may hold no usable row, so each keeps a few of its own.
 LEAST_PART_ROWS = 32
+# A term with more cells than this has too many to give each its rows.
 _MOST_STRATA = 2**16
+# In a batch this long, one row in `_STRIDE` tells which cells are rare. That is a prime,
+# so that rows in a repeating order are still counted fairly.
+_LONG_BATCH_ROWS, _STRIDE = 50_000, 7
 
 
 class Sample(NamedTuple):
-    """Rows with their uniform numbers. Without a boost, they are all the rows."""
+    """Rows with their uniform numbers. Without sampling weights, they are all the rows."""
 
     rows: Rows
     draws: np.ndarray
 
+    @classmethod
+    def of(cls, rows: Rows, marks: np.ndarray) -> "Sample":
+        """All of some rows, given each one's sum of marks."""
+        # A lone mark is the bits of a uniform number, but a sum of them is not.
+        return cls(
+            rows, marks.view(float) if rows.repeats is None else uniform(marks, 0)
+        )
+
+
+def join_samples(samples: Sequence[Sample]) -> Sample:
+    """One sample of several. Merged rows that are equal and all present become one."""
+    rows = concatenate(share_labels([sample.rows for sample in samples]))
+    draws = np.concatenate([sample.draws for sample in samples])
+    if rows.repeats is None or rows.sampling_weight is not None:
+        return Sample(rows, draws)
+    variables = (*rows.codes, *rows.keys, *rows.numbers)
+    cells, count, _ = group([wrap(variable) for variable in variables], len(rows))
+    members = np.empty(count, np.intp)
+    members[cells] = np.arange(len(rows))
+    repeats = np.bincount(cells, rows.repeats, count)
+    return Sample(replace(rows.take(members), repeats=repeats), draws[members])
+
 
 def tilted(pilot: Sweeper, tilt: Predictor) -> Sweeper:
     """The pilot with each row's weight times about one plus its predictor under `tilt`."""
-    assert isinstance(pilot.store, Split)
+    assert isinstance(pilot.store, LocalStore)
     (rows,) = pilot.store.items
     parts = (tilt.basis.apply(pilot.design.block(part)) for part in rows.pieces(2**14))
     change = np.concatenate([product(block, tilt.coefficients)[0] for block in parts])
@@ -48,7 +81,7 @@ def tilted(pilot: Sweeper, tilt: Predictor) -> Sweeper:
     )
     return replace(
         pilot,
-        store=Split(
+        store=LocalStore(
             [replace(rows, sampling_weight=sampling_weight)], pilot.store.tasks
         ),
     )
@@ -64,10 +97,14 @@ class Sampler:
     def target(self, rows: float) -> float:
         """The size of the uniform part of a sample from this many rows."""
         least = max(LEAST_ROWS, ROWS_PER_NUMBER * len(self.layout.numbers))
-        affordable = self.memory / max(self.layout.row_bytes, 1)
+        affordable = self._affordable
         if affordable < least:
             least = max(LEAST_ROWS // 4, least // 4, int(affordable))
         return max(least, min(self._share * rows, MOST_ROWS, affordable))
+
+    @cached_property
+    def _affordable(self) -> float:
+        return self.memory / max(self.layout.row_bytes, 1)
 
     @cached_property
     def _share(self) -> float:
@@ -85,92 +122,99 @@ class Sampler:
             tuple(sorted(indices[v.name] for v in term.variables if v.name in indices))
             for term in self.layout.inputs.formula.terms
         )
-        return [group for group in dict.fromkeys(found) if group]
+        return [factors for factors in dict.fromkeys(found) if factors]
 
     def thin(self, sample: Sample, heavy: frozenset[int], population: float) -> Sample:
-        """Thin rows that are part of `population` rows; `heavy` numbers have outliers."""
+        """Thin rows that are part of `population` rows; `heavy` numbers have outliers.
+
+        Merged rows are all kept while they are no more than a pilot may be, since the
+        fit then needs no other rows.
+        """
         rows = sample.rows
         if population <= self.target(population) or not len(rows):
             return sample
+        is_merged = rows.repeats is not None and rows.sampling_weight is None
+        if is_merged and len(rows) <= min(MOST_ROWS, self._affordable):
+            return sample
         chance = self._chance(rows, heavy, population)
+        if rows.repeats is not None:
+            chance *= rows.repeats
         if rows.sampling_weight is not None:
             chance = np.minimum(chance, 1 / rows.sampling_weight)
         kept = np.flatnonzero(sample.draws < chance)
-        sampling_weight = 1 / np.minimum(chance[kept], 1)
+        weight = 1 / np.minimum(chance[kept], 1)
         return Sample(
-            replace(rows.take(kept), sampling_weight=sampling_weight),
-            sample.draws[kept],
+            replace(rows.take(kept), sampling_weight=weight), sample.draws[kept]
         )
 
     def _chance(
         self, rows: Rows, heavy: frozenset[int], population: float
     ) -> np.ndarray:
+        """The chance that each row would have if it stood for one row of the source."""
         layout, target = self.layout, self.target(population)
-        sampling_weight = (
-            np.ones(len(rows)) if rows.sampling_weight is None else rows.sampling_weight
-        )
-        part = (
-            target * sampling_weight.sum() / population
-        )  # of the target, for these rows
-        chance = np.full(
-            len(rows), max(target / population, LEAST_PART_ROWS / sampling_weight.sum())
-        )
+        stands_for = rows.counts()
+        if rows.sampling_weight is not None:
+            stands_for = stands_for * rows.sampling_weight
+        total = stands_for.sum()
+        part = target * total / population  # of the target, for these rows
+        chance = np.full(len(rows), max(target / population, LEAST_PART_ROWS / total))
 
         classes, count = self._classes(rows)
-        # A prime, so that rows in a repeating order are still counted fairly.
-        stride = 7 if rows.sampling_weight is None and len(rows) > 50_000 else 1
+        is_plain = rows.sampling_weight is None and rows.repeats is None
+        stride = _STRIDE if is_plain and len(rows) > _LONG_BATCH_ROWS else 1
+
+        def favour(cells: np.ndarray, size: int, quota: float) -> None:
+            counts = np.zeros((size, count))
+            favour_rare(cells, classes, stands_for, counts, quota, chance, stride)
+
         if count > 1:
-            quota = part / (2 * count)
-            favour_rare(
-                0 * classes,
-                classes,
-                sampling_weight,
-                np.zeros((1, count)),
-                quota,
-                chance,
-                stride,
-            )
+            favour(np.zeros_like(classes), 1, part / (2 * count))
             heavy -= set(range(layout.offset_rows.stop, layout.response_rows.stop))
         shapes = {
-            group: sizes
-            for group in self._strata
-            if math.prod(sizes := [len(rows.labels[at]) for at in group]) * count
+            factors: sizes
+            for factors in self._strata
+            if math.prod(sizes := [len(rows.labels[at]) for at in factors]) * count
             <= _MOST_STRATA
         }
         strata = sum(map(math.prod, shapes.values())) * count
         quota = min(CELL_ROWS, 3 * target / max(strata, 1))
         # A cell's rows may all be here, as in a sorted lake, so it gets over its share.
         quota = max(quota * part / target, min(quota, LEAST_CELL_ROWS))
-        for group, sizes in shapes.items() if quota >= 1 else ():
-            cells = rows.codes[group[0]]
-            for at, size in zip(group[1:], sizes[1:]):
+        for factors, sizes in shapes.items() if quota >= 1 else ():
+            cells = rows.codes[factors[0]]
+            for at, size in zip(factors[1:], sizes[1:]):
                 cells = cells * size + rows.codes[at]
-            counts = np.zeros((math.prod(sizes), count))
-            favour_rare(
-                cells, classes, sampling_weight, counts, float(quota), chance, stride
-            )
+            favour(cells, math.prod(sizes), float(quota))
 
-        measures = [(layout.weight(replace(rows, sampling_weight=None)), part / 4)]
+        weight = layout.weight(replace(rows, sampling_weight=None, repeats=None))
+        if weight is not None:
+            _favour_large(weight, stands_for, part / 4, chance)
         for at in heavy:
-            x = rows.numbers[at]
-            spread = (
-                x - np.einsum("i,i", x, sampling_weight) / sampling_weight.sum()
-            ) ** 2
-            measures.append((spread, min(OUTLIER_ROWS, part / 4 / len(heavy))))
-        for measure, quota in measures:
-            if (
-                measure is not None
-                and (total := np.einsum("i,i", measure, sampling_weight)) > 0
-            ):
-                np.maximum(chance, measure * (quota / total), out=chance)
+            x = rows.number(at)
+            squares = (x - np.einsum("i,i", x, stands_for) / total) ** 2
+            quota = min(OUTLIER_ROWS, part / 4 / len(heavy))
+            _favour_large(squares, stands_for, quota, chance)
         return chance
 
     def _classes(self, rows: Rows) -> tuple[np.ndarray, int]:
         """Each row's class of response, and their number."""
-        family = self.layout.inputs.family
+        family, response = self.layout.inputs.family, self.layout.response_rows
         if self.layout.labelled:
             return rows.codes[-1], len(rows.labels[-1])
+        classes = np.zeros(len(rows), rows.codes.dtype)
         if family is None or not family.can_separate:
-            return np.zeros(len(rows), rows.codes.dtype), 1
-        sides = family.sides(rows.numbers[self.layout.response_rows])
-        return (sides + 1).astype(rows.codes.dtype), 3
+            return classes, 1
+        if column := rows.coded.get(response.start):
+            sides = family.sides(column.values[None])
+            recode(column.codes, (sides + 1).astype(classes.dtype), classes)
+        else:
+            classes[:] = family.sides(rows.matrix(response)) + 1
+        return classes, 3
+
+
+def _favour_large(
+    measure: np.ndarray, stands_for: np.ndarray, quota: float, chance: np.ndarray
+) -> None:
+    """Raise chances to be in proportion to `measure`, so that they draw `quota` rows."""
+    if (total := np.einsum("i,i", measure, stands_for)) > 0:
+        np.maximum(chance, measure * (quota / total), out=chance)

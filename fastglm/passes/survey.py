@@ -1,30 +1,82 @@
-"""The first read: count and check the rows, learn the levels, and draw the pilot."""
+"""The first read: count and check the rows, count the levels, and draw the pilot."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.design.layout import ABSORBED, VariableLayout
-from fastglm.design.levels import Tally, merge
-from fastglm.design.reading import read
-from fastglm.design.rows import Rows, code_type, concatenate
+from fastglm.design.packing import pack
+from fastglm.design.reading import HEAVY_TAILS, Reading, read, worth_coding
+from fastglm.design.repeats import CountedBatch, merge_repeats
+from fastglm.design.rows import Rows
+from fastglm.design.tallies import Tally, used_labels
+from fastglm.engine import Run, Segment
+from fastglm.engine.aggregation import SAMPLE_SHARE, Aggregator
 from fastglm.errors import DataError
-from fastglm.hashing import uniform
 from fastglm.kernels.block import Block, add_transposed
-from fastglm.passes.sampling import Sample, Sampler
-from fastglm.sources import Batch
+from fastglm.kernels.narrow import count_codes, weigh_marks
+from fastglm.passes.sampling import Sample, Sampler, join_samples
 
 MOST_CLASSES = 200
-# For a factor that is absorbed, or whose rare levels are pooled.
-MOST_LABELS = 50_000_000
+MOST_ABSORBED_LEVELS = 50_000_000
+# The codes of a number that all the rows share are at most two bytes.
+MOST_SHARED_VALUES = 2**16
+# A source of fewer rows is fitted sooner as floats than it is coded.
+LEAST_CODED_ROWS = 50_000
+# Surveys are merged this many at a time, so that memory stays flat.
 _MERGE_EVERY = 32
+# A merged sample is thinned again once it is this much larger than its share.
+_SLACK = 1.25
+# Rows are counted in pieces whose temporaries stay in the processor's cache.
+_PIECE_ROWS = 2**16
+
+
+class ValueCounts(NamedTuple):
+    """A number's distinct values in ascending order, and the frequency of each."""
+
+    values: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, counts: np.ndarray) -> "ValueCounts":
+        """From values in any order, of which some may repeat or have no rows."""
+        used = counts > 0
+        distinct, places = np.unique(values[used], return_inverse=True)
+        return cls(distinct, np.bincount(places, counts[used], len(distinct)))
+
+    def kurtosis(self) -> float:
+        """The fourth central moment over the square of the second; 0 for a constant."""
+        if len(self.values) < 2:
+            return 0.0
+        shares = self.counts / self.counts.sum()
+        deviations = self.values - shares @ self.values
+        squares = (deviations / np.abs(deviations).max()) ** 2
+        return float(shares @ squares**2 / (shares @ squares) ** 2)
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What some rows hold. `fingerprint` tells apart fits of different rows."""
+    """What some rows hold.
+
+    Attributes
+    ----------
+    rows, nobs, weight
+        The source's rows that are used, and the sums of their frequencies and weights.
+    dropped, missing
+        The rows left out, by the reason and by the variable that they lack.
+    heavy
+        The places of the numbers that have outliers.
+    tallies
+        For each factor, the rows and the exposure of each label.
+    values
+        By their places, the predictors' numbers that every row has as a code.
+    fingerprint
+        A sum of hashes of the rows' positions, responses and weights, which tells apart
+        fits of different rows.
+    """
 
     rows: int
     nobs: float
@@ -32,7 +84,8 @@ class Survey:
     dropped: Counter[str]
     missing: Counter[str]
     heavy: frozenset[int]
-    tallies: tuple[Tally, ...]
+    tallies: tuple[Aggregator, ...]
+    values: dict[int, ValueCounts]
     sample: Sample
     fingerprint: int
 
@@ -44,63 +97,126 @@ def tally(rows: Rows, layout: VariableLayout) -> tuple[Tally, ...]:
     ends = np.cumsum([1, *map(len, rows.labels)])
     slots = np.array([(at, start, -1) for at, start in enumerate(ends[:-1])], np.intp)
     dense = rows.numbers, np.zeros(0, np.intp), np.zeros(0)
-    block = Block(*dense, rows.codes, slots, rows.start, rows.stop, int(ends[-1]))
-    sums = np.zeros((2, block.width))
-    counts = np.ones(len(rows)) * layout.weights(rows).frequency
-    add_transposed(block, counts[None], sums[:1])
-    if (exposure := layout.exposure(rows)) is None:
-        sums[1] = sums[0]
-    else:
-        add_transposed(block, exposure[None], sums[1:])
+    whole = Block(*dense, rows.codes, slots, 0, 0, int(ends[-1]))
+    sums = np.zeros((2, whole.width))
+    for piece in rows.pieces(_PIECE_ROWS):
+        block = whole._replace(start=piece.start, stop=piece.stop)
+        exposure = layout.exposure(piece)
+        vectors = np.empty((1 if exposure is None else 2, len(piece)))
+        vectors[0] = layout.weights(piece).frequency
+        if exposure is not None:
+            vectors[1] = exposure
+        add_transposed(block, vectors, sums[: len(vectors)])
+        if exposure is None:
+            sums[1] = sums[0]
     return tuple(map(Tally, rows.labels, np.split(sums, ends[:-1], axis=1)[1:]))
 
 
 @dataclass(frozen=True)
 class Surveyor:
-    """Makes and merges surveys. `population` is the source's rows, if they are known."""
+    """Reads runs of a source into segments to keep, and makes and merges their surveys.
+
+    `population` is the source's rows, if they are known.
+    """
 
     sampler: Sampler
     population: int | None
     refuse_missing: bool
     most_levels: int
 
-    def survey(self, batch: Batch) -> tuple[Rows, Survey]:
-        """A batch's rows, and their survey."""
-        layout = self.sampler.layout
-        reading = read(batch, layout, self.refuse_missing)
-        rows, ids = reading.rows, batch.ids()
-        draws = uniform(ids if reading.kept is None else ids[reading.kept], 0)
-        marks = draws.view(np.uint64)
-        for values in rows.numbers[layout.response_rows.start :]:
-            marks = marks * (values.view(np.uint64) >> np.uint64(20) | np.uint64(1))
-        tallies = tally(rows, layout)
-        self._check(tallies)
-        population = self._population(len(rows), reading.dropped)
-        sample = self.sampler.thin(Sample(rows, draws), reading.heavy, population)
-        weights = (layout.weights(rows).frequency, layout.weight(rows))
-        nobs, weight = (
-            float(w.sum() if isinstance(w, np.ndarray) else len(rows)) for w in weights
+    @property
+    def layout(self) -> VariableLayout:
+        """The variables that are read."""
+        return self.sampler.layout
+
+    def first(self, run: Run) -> Iterator[tuple[Segment, Survey]]:
+        """The run's segments, each with its survey."""
+        for counted, reading in self._readings(run):
+            marks = counted.marks()
+            survey = self._survey(
+                reading, marks if reading.kept is None else marks[reading.kept]
+            )
+            yield Segment(*pack(reading.rows)), survey
+            del counted, reading  # or they would outlive the decoding of the next
+
+    def again(self, run: Run) -> Iterator[Segment]:
+        """The run's segments."""
+        for counted, reading in self._readings(run):
+            yield Segment(*pack(reading.rows))
+            del counted, reading
+
+    def _readings(self, run: Run) -> Iterator[tuple[CountedBatch, Reading]]:
+        layout = self.layout
+        if (
+            all(key.parts for key in layout.inputs.keys)
+            and not layout.inputs.formula.absorbed
+        ):
+            batches = merge_repeats(run.batches(), run.rows)
+        else:  # folds are drawn by each row's position, so equal rows differ
+            batches = (CountedBatch(batch, None) for batch in run.batches())
+        is_small = self.population is not None and self.population < LEAST_CODED_ROWS
+        coded = frozenset[int]() if is_small else None
+        for counted in batches:
+            batch, repeats = counted.batch, counted.repeats
+            coded = worth_coding(batch.table, layout) if coded is None else coded
+            try:
+                reading = read(
+                    batch, layout, self.refuse_missing, coded=coded, repeats=repeats
+                )
+            except DataError:
+                if repeats is not None:
+                    self._raise_at_source_row(run)
+                raise
+            yield counted, reading
+            del counted, batch, reading
+
+    def _raise_at_source_row(self, run: Run) -> None:
+        """Read a run that has a bad value without merging, so the error names its row."""
+        for batch in run.batches():
+            try:
+                read(batch, self.layout, self.refuse_missing)
+            except DataError as error:
+                raise error from None
+
+    def _survey(self, reading: Reading, marks: np.ndarray) -> Survey:
+        layout, rows = self.layout, reading.rows
+        used = [used_labels(found) for found in tally(rows, layout)]
+        self._check([len(table) for table in used])
+        allowance = SAMPLE_SHARE * self.sampler.memory
+        frequency, weight = layout.weights(rows).frequency, layout.weight(rows)
+        values = _count_values(rows, frequency)
+        heavy = reading.heavy.union(
+            at for at, counts in values.items() if counts.kurtosis() > HEAVY_TAILS
         )
-        return rows, Survey(
-            len(rows),
-            nobs,
-            weight,
+        count = len(rows) if rows.repeats is None else int(rows.repeats.sum())
+        population = self._population(count, reading.dropped)
+        sample = self.sampler.thin(Sample.of(rows, marks), heavy, population)
+        outcome = slice(layout.response_rows.start, layout.height)
+        fingerprint = sum(
+            int(weigh_marks(marks[piece.window], _bits(piece.matrix(outcome))))
+            for piece in rows.pieces(_PIECE_ROWS)
+        )
+        return Survey(
+            count,
+            float(frequency.sum() if isinstance(frequency, np.ndarray) else count),
+            float(count if weight is None else weight.sum()),
             reading.dropped,
             reading.missing,
-            reading.heavy,
-            tallies,
-            sample,
-            int(marks.sum()),
+            heavy,
+            tuple(Aggregator.of(table, allowance) for table in used),
+            {at: found for at, found in values.items() if at < len(layout.measures)},
+            sample._replace(rows=sample.rows.expanded()),
+            fingerprint % 2**64,
         )
 
-    def gather(self, surveys: Iterator[Survey]) -> Survey | None:
-        """One survey of several, merged a few at a time so that memory stays flat."""
+    def gather(self, summaries: Iterator[Survey | None]) -> Survey | None:
+        """One survey of several, or None if there is none."""
         waiting: list[Survey] = []
-        for survey in filter(None, surveys):
+        for survey in filter(None, summaries):
             waiting.append(survey)
             if len(waiting) >= _MERGE_EVERY or self._oversized(waiting):
-                waiting = [self.merged(waiting)]
-        return self.merged(waiting) if len(waiting) > 1 else next(iter(waiting), None)
+                waiting = [self._merged(waiting)]
+        return self._merged(waiting) if len(waiting) > 1 else next(iter(waiting), None)
 
     def _population(self, rows: int, dropped: Counter[str]) -> float:
         """The rows of the whole fit, if the rest of the source loses as many as these."""
@@ -110,36 +226,16 @@ class Surveyor:
         target = self.sampler.target(sum(survey.rows for survey in surveys))
         return sum(len(survey.sample.rows) for survey in surveys[1:]) > 3 * target
 
-    def merged(self, surveys: Sequence[Survey]) -> Survey:
-        """The survey of all these rows, with only the labels that have rows."""
-        merges = [merge(parts) for parts in zip(*(s.tallies for s in surveys))]
-        tallies = tuple(total for total, _ in merges)
-        self._check(tallies)
-        labels = tuple(total.labels for total in tallies)
-        kind = code_type(max(map(len, labels), default=0))
-        parts = []
-        for at, survey in enumerate(surveys):
-            rows = survey.sample.rows
-            codes = np.empty(rows.codes.shape, kind)
-            for out, local, (_, tables) in zip(codes, rows.codes, merges):
-                out[:] = tables[at][local]
-            parts.append(replace(rows, codes=codes, labels=labels))
-        sampling_weight = None
-        if any(part.sampling_weight is not None for part in parts):
-            sampling_weights = [
-                np.ones(len(p)) if p.sampling_weight is None else p.sampling_weight
-                for p in parts
-            ]
-            sampling_weight = np.concatenate(sampling_weights)
-        draws = np.concatenate([survey.sample.draws for survey in surveys])
-        sample = Sample(
-            replace(concatenate(parts), sampling_weight=sampling_weight), draws
-        )
+    def _merged(self, surveys: Sequence[Survey]) -> Survey:
+        tallies = tuple(map(Aggregator.merged, zip(*(s.tallies for s in surveys))))
+        self._check([counts.at_least for counts in tallies])
+        sample = join_samples([survey.sample for survey in surveys])
         count = sum(survey.rows for survey in surveys)
         heavy = frozenset[int]().union(*(survey.heavy for survey in surveys))
         dropped = sum((survey.dropped for survey in surveys), Counter[str]())
         population = self._population(count, dropped)
-        if len(draws) * population > 1.25 * self.sampler.target(population) * count:
+        share = self.sampler.target(population) * count / max(population, 1)
+        if len(sample.rows) > _SLACK * share:
             sample = self.sampler.thin(sample, heavy, population)
         return Survey(
             count,
@@ -149,25 +245,54 @@ class Surveyor:
             sum((survey.missing for survey in surveys), Counter()),
             heavy,
             tallies,
+            _shared_values([survey.values for survey in surveys if survey.rows]),
             sample,
             sum(survey.fingerprint for survey in surveys) % 2**64,
         )
 
-    def _check(self, tallies: Sequence[Tally]) -> None:
-        layout = self.sampler.layout
-        for at, (variable, found) in enumerate(zip(layout.factors, tallies)):
-            limit, advice = (
-                self.most_levels,
-                (
-                    "If it is an ID, leave it out; otherwise absorb it (y ~ x | g), pool its "
-                    "rare levels with C(g, min_count=50), or add a penalty"
-                ),
-            )
-            if layout.labelled and at == len(tallies) - 1:
+    def _check(self, levels: Sequence[int]) -> None:
+        """Refuse a factor that has too many levels, given at least how many each has."""
+        layout = self.layout
+        for at, (variable, found) in enumerate(zip(layout.factors, levels)):
+            if layout.labelled and at == len(levels) - 1:
                 limit, advice = MOST_CLASSES, "A response needs fewer classes"
-            elif variable.transform == ABSORBED or variable.min_count:
-                limit, advice = MOST_LABELS, "Group its values"
-            if len(found.labels) > limit and np.count_nonzero(found.sums[0]) > limit:
+            elif variable.min_count:
+                continue  # its rare labels are counted on disk, and then pooled
+            elif variable.transform == ABSORBED:
+                limit, advice = MOST_ABSORBED_LEVELS, "Group its values"
+            else:
+                limit = self.most_levels
+                advice = (
+                    "If it is an ID, leave it out; otherwise absorb it (y ~ x | g), pool "
+                    "its rare levels with C(g, min_count=50), or add a penalty"
+                )
+            if found > limit:
                 raise DataError(
                     f"{variable.name} has more than {limit:,} levels. {advice}."
                 )
+
+
+def _bits(matrix: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(matrix).view(np.uint64)
+
+
+def _count_values(rows: Rows, frequency: np.ndarray | float) -> dict[int, ValueCounts]:
+    return {
+        at: ValueCounts.of(
+            values,
+            np.bincount(codes, frequency, len(values))
+            if isinstance(frequency, np.ndarray)
+            else count_codes(codes, len(values)),
+        )
+        for at, (codes, values) in rows.coded.items()
+    }
+
+
+def _shared_values(parts: Sequence[dict[int, ValueCounts]]) -> dict[int, ValueCounts]:
+    """The counts of the numbers that all the parts have coded, if their values are few."""
+    shared = {}
+    for at in parts[0] if parts else ():
+        if all(at in part for part in parts):
+            values, counts = map(np.concatenate, zip(*(part[at] for part in parts)))
+            shared[at] = ValueCounts.of(values, counts)
+    return {at: c for at, c in shared.items() if len(c.values) <= MOST_SHARED_VALUES}

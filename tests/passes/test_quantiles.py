@@ -4,7 +4,7 @@ import pytest
 from fastglm.design.formula import parse_formula
 from fastglm.design.layout import Inputs, VariableLayout, named_expression
 from fastglm.design.rows import Rows
-from fastglm.engine import Split
+from fastglm.engine import LocalStore
 from fastglm.passes import quantiles
 
 SHAPES = {
@@ -35,7 +35,7 @@ def test_quantiles_are_numpys_whatever_the_pilot(shape, pilot, overfull, monkeyp
     order = {"fair": np.arange(size), "lowest": x.argsort(), "highest": (-x).argsort()}
     sample = rows.take(order[pilot][:300])
     found = quantiles.learn(
-        Split(list(rows.pieces(700)), 2), layout, sample, {0: levels}, {}
+        LocalStore(list(rows.pieces(700)), 2), layout, sample, {0: levels}, {}, {}
     )
     expected = np.quantile(np.repeat(x, counts), levels)
     np.testing.assert_allclose(found.quantiles[0], expected, rtol=4e-16)
