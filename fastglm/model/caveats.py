@@ -7,7 +7,7 @@ The undetermined rows are among the `unseen`.
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -47,14 +47,19 @@ def _causes(counts: Counter[str], total: str) -> str:
     return "; ".join(found)
 
 
-def warn_about_rows(counts: Counter[str], unseen: str) -> None:
+def warn_about_rows(counts: Counter[str], unseen: str, stacklevel: int = 4) -> None:
     """One warning each for new levels, undetermined rows and extrapolated curves."""
+    for text in _warnings(counts, unseen):
+        warnings.warn(text, FitWarning, stacklevel)
+
+
+def _warnings(counts: Counter[str], unseen: str) -> Iterator[str]:
     refused = unseen == "nan"
     if count := counts["unseen"] - counts["undetermined"]:
         outcome = (
             "no prediction" if refused else "no effect from it beyond the reference's"
         )
-        _warn(
+        yield (
             f"{count:,} of {counts['rows']:,} rows have a level that the fit did not see "
             f"({_causes(counts, 'unseen')}), and get {outcome}."
         )
@@ -62,18 +67,14 @@ def warn_about_rows(counts: Counter[str], unseen: str) -> None:
         outcome = (
             "no prediction" if refused else "one that rests on the choice of references"
         )
-        _warn(
+        yield (
             f"{count:,} of {counts['rows']:,} rows combine values in a way that the fit "
             f"does not determine ({_causes(counts, 'undetermined')}), and get {outcome}."
         )
     if count := counts["outside"]:
-        _warn(
+        yield (
             f"{count:,} of {counts['rows']:,} rows lie outside the range on which a spline "
             f"or polynomial was fitted ({_causes(counts, 'outside')}), so their "
             "predictions are extrapolated. Use clip() in the formula to hold the curve "
             "level there."
         )
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, FitWarning, stacklevel=5)

@@ -251,12 +251,17 @@ class Model:
         return Model(recovariance.with_cov(self.state, data, cov, cluster, memory))
 
     def marginal_effects(
-        self, data: Any, level: float = 0.95, unseen: str = "error"
+        self,
+        data: Any,
+        level: float = 0.95,
+        unseen: str = "error",
+        *,
+        memory: int | str | None = None,
     ) -> "pd.DataFrame":
         """Average effects on the response: a slope for a number, a contrast for a level."""
         from fastglm.model.inference import margins
 
-        return margins.marginal_effects(self.state, data, level, unseen)
+        return margins.marginal_effects(self.state, data, level, unseen, memory)
 
     # Prediction
 
@@ -286,12 +291,20 @@ class Model:
         return scoring.predict(self.state, data, kind, unseen, offset, memory)
 
     def predict_interval(
-        self, data: Any, level: float = 0.95, unseen: str = "error", offset: bool = True
+        self,
+        data: Any,
+        level: float = 0.95,
+        unseen: str = "error",
+        offset: bool = True,
+        *,
+        memory: int | str | None = None,
     ) -> "pd.DataFrame":
         """The `mean` of each row, with a confidence interval built on the link scale."""
         from fastglm.model.inference import intervals
 
-        return intervals.predict_interval(self.state, data, level, unseen, offset)
+        return intervals.predict_interval(
+            self.state, data, level, unseen, offset, memory
+        )
 
     def predict_to(
         self,

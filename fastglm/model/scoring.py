@@ -174,7 +174,8 @@ class Scorer:
 
     def mean(self, rows: Rows, block: Block) -> np.ndarray:
         """The predicted response, a row for each class."""
-        return self.predictor.family.mean(self.eta(rows, block))
+        family = self.predictor.family.fitted(self.predictor.auxiliary)
+        return family.mean(self.eta(rows, block))
 
     def score(
         self, batch: Batch, function: Callable[[Rows, Block], np.ndarray], size: int
@@ -241,9 +242,6 @@ def _same_labels(design: Design, name: str, inputs: Inputs) -> bool:
     return bool(factors) and numeric and (coded or name in inputs.label_columns)
 
 
-warn_unseen = warn_about_rows
-
-
 def _scores(
     scorer: Scorer,
     function: Callable[..., np.ndarray],
@@ -272,7 +270,9 @@ def gather_scores(
         scorer, source = open_scorer(state, data, engine, unseen, inputs)
         job = partial(_scores, scorer, function, size)
         parts = Scan(engine, source).stream(job, _joined, "Predicting")
-    warn_about_rows(sum((counts for _, counts in parts), Counter[str]()), unseen)
+    warn_about_rows(
+        sum((counts for _, counts in parts), Counter[str]()), unseen, stacklevel=5
+    )
     return np.concatenate(
         [np.zeros((size, 0)), *(scores for scores, _ in parts)], axis=1
     )

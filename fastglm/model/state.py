@@ -12,6 +12,7 @@ from fastglm.families import Family
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.penalties import Penalty
+from fastglm.sources.places import Place
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class State:
     penalty: Penalty | None = None
     zones: dict[str, str] = field(default_factory=dict)
     null_space: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    input_places: tuple[Any, ...] = ()
+    input_places: tuple[Place, ...] = ()
 
     @property
     def family(self) -> Family:
@@ -123,7 +124,7 @@ class State:
         response = design.formula.response
         if design.layout.labelled:
             return design.factors[-1].labels.to_pylist()
-        if family.columns[1] > 2:
+        if family.is_multiclass:
             return [variable.name for variable in response]
         if not family.counts_trials:
             return []
@@ -133,7 +134,7 @@ class State:
     @property
     def several(self) -> bool:
         """Whether predictions have a column for each class."""
-        return self.predictor.family.columns[1] > 2
+        return self.predictor.family.is_multiclass
 
     @property
     def predictor_names(self) -> list[Any]:

@@ -108,6 +108,9 @@ KINDS = {
     "group_lasso": _kind(
         "choice ~ x + g", "multinomial", penalty=fastglm.GroupLasso(0.01)
     ),
+    "free_factor": _kind("y ~ x + g + C(k)", penalty=fastglm.Ridge(0.1, free=["g"])),
+    "trends": _kind("y ~ g * (year + I(year ** 2))"),
+    "empty_cells": _kind("y ~ C(ratio) * C(firm > 3)"),
     "naive_bayes": _kind("choice ~ x + z"),
     "path": _kind("y ~ x + g"),
 }

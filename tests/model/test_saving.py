@@ -1,8 +1,8 @@
 import copy
+import inspect
 import json
 import re
-from contextlib import suppress
-from pathlib import Path
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastglm
+from fastglm.model.storage.parts import Saved
 from fastglm.model.storage.saving import checksum
-from tests.model.every_kind import KINDS, fitted, rows
+from tests.model.every_kind import KINDS, changed, fitted, rows
+from tests.model.record_format import SAVED, results_file
 
-# Files of format 1, and what their models gave when fitted. Never write them again.
-SAVED = Path(__file__).parent / "saved"
-RECORDED = sorted(path.stem for path in SAVED.glob("v1/*.json"))
+# Files of each format, and what their models gave when fitted.
+RECORDED = sorted((int(p.parent.name[1:]), p.stem) for p in SAVED.glob("v*/*.json"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
 
@@ -34,8 +35,25 @@ def signed(file, path):
     return path
 
 
-def saved(kind):
-    return json.loads((SAVED / "v1" / f"{kind}.json").read_text())
+def saved(kind, version=1):
+    return json.loads((SAVED / f"v{version}" / f"{kind}.json").read_text())
+
+
+def leaves(value, route=()):
+    """Each value in a file that holds no others, by its route."""
+    if value and type(value) in (dict, list):
+        for step in value if type(value) is dict else range(len(value)):
+            yield from leaves(value[step], (*route, step))
+    else:
+        yield route, value
+
+
+def edited(file, route, value):
+    file = place = copy.deepcopy(file)
+    for step in route[:-1]:
+        place = place[step]
+    place[route[-1]] = value
+    return file
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -49,6 +67,7 @@ def test_a_loaded_model_is_the_one_that_was_saved(kind, tmp_path):
     assert loaded.state.design.layout == model.state.design.layout
     assert loaded.state.history == model.state.history
     assert loaded.state.penalty == model.state.penalty
+    assert loaded.state.null_space.tolist() == model.state.null_space.tolist()
     for method in ("table", "relativities"):
         tables = getattr(loaded, method)(), getattr(model, method)()
         pd.testing.assert_frame_equal(*tables, check_exact=True)
@@ -57,14 +76,47 @@ def test_a_loaded_model_is_the_one_that_was_saved(kind, tmp_path):
     assert (tmp_path / "model.json").read_text() == text
 
 
-@pytest.mark.parametrize("kind", RECORDED)
-def test_a_file_of_the_first_format_still_predicts_the_same(kind):
-    recorded = json.loads((SAVED / "results.json").read_text())[kind]
-    model = fastglm.load(SAVED / "v1" / f"{kind}.json")
+@pytest.mark.parametrize(("version", "kind"), RECORDED)
+def test_a_file_of_any_format_still_predicts_the_same(version, kind):
+    recorded = json.loads(results_file(version).read_text())[kind]
+    model = fastglm.load(SAVED / f"v{version}" / f"{kind}.json")
     found = model.predict(pq.read_table(SAVED / "rows.parquet"))
     np.testing.assert_allclose(found, np.array(recorded["predictions"], float), 1e-9)
     errors = np.array(recorded["std_errors"], float)
     np.testing.assert_allclose(model.std_errors, errors, 1e-7)
+
+
+@pytest.mark.parametrize(("version", "kind"), RECORDED)
+def test_a_file_of_any_format_opens_whole(version, kind, tmp_path):
+    fastglm.load(SAVED / f"v{version}" / f"{kind}.json").save(tmp_path / "m")
+    files = saved(kind, version), json.loads((tmp_path / "m").read_text())
+    old, new = (
+        {
+            tuple(step for step in route if step not in ("expr", "basis")): str(value)
+            for route, value in leaves(file)
+            if value != [] and route[0] not in ("version", "written_by", "checksum")
+            if route[0] != "estimates"
+        }
+        for file in files
+    )
+    assert old.items() <= new.items()
+    np.testing.assert_allclose(*(np.array(f["estimates"], float) for f in files), 1e-9)
+
+
+def test_a_spline_of_the_first_format_knows_its_range():
+    model = fastglm.load(SAVED / "v1" / "splines.json")
+    with warnings.catch_warnings(action="error"):
+        model.predict(rows())
+    with pytest.warns(fastglm.FitWarning, match="1 in x; 1 in z"):
+        model.predict(changed(rows(), x=[9.0], z=[0.0]))
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in Saved.__subclasses__() if kind.original is not dict]
+)
+def test_every_attribute_of_a_part_is_saved(kind):
+    attributes = inspect.signature(kind.original).parameters
+    assert set(kind.__struct_fields__) == set(attributes)
 
 
 @pytest.mark.parametrize("kind", ["weighted", "absorbed_limits", "theta", "splines"])
@@ -127,6 +179,9 @@ def test_another_file_is_named_for_what_it_is(tmp_path, content, words):
         ("plain", ["covariance", "places", 0], -1),
         ("plain", ["covariance", "matrix"], "AAAA"),
         ("plain", ["aliased"], [99]),
+        ("plain", ["kinds", "g"], "integer"),
+        ("plain", ["a_later_field"], 1),
+        ("unsigned", ["zones"], {"zoned": "Nowhere/Town"}),
         ("plain", ["statistics", "nobs"], -1),
         ("plain", ["statistics", "nobs"], 0),
         ("plain", ["formula", "offsets", 0, "expression"], "__import__('os')"),
@@ -140,32 +195,35 @@ def test_another_file_is_named_for_what_it_is(tmp_path, content, words):
 def test_a_wrong_shape_or_index_is_refused_despite_its_checksum(
     tmp_path, kind, route, value
 ):
-    file = place = saved(kind)
-    for step in route[:-1]:
-        place = place[step]
-    place[route[-1]] = value
+    file = edited(saved(kind), route, value)
     with pytest.raises(fastglm.DataError, match="damaged: (?!its checksum)"):
         fastglm.load(signed(file, tmp_path / "m"))
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(st.sampled_from(RECORDED), st.randoms(use_true_random=False))
-def test_an_edited_file_is_refused_or_works(tmp_path_factory, kind, random):
-    place = file = saved(kind)
-    del file["checksum"]
-    while True:
-        step = random.choice([*place] if type(place) is dict else range(len(place)))
-        if not (place[step] and type(place[step]) in (dict, list)):
-            break
-        if random.random() < 0.15:
-            break
-        place = place[step]
-    place[step] = copy.copy(random.choice([None, -1, 0, 10**30, "x", [], {}, True]))
-    path = signed(file, tmp_path_factory.getbasetemp() / "edited.json")
-    with suppress(fastglm.Error):
-        model = fastglm.load(path)
-        assert "Formula" in model.summary()
-        assert len(model.predict(rows())) == 240
+def test_an_edited_file_is_refused_or_works(tmp_path_factory, recorded, random):
+    file = saved(recorded[1], recorded[0])
+    part = random.choice([name for name in file if name != "checksum"])
+    route, _ = random.choice([*leaves(file[part], (part,))])
+    route = route[: max(len(route) - random.choice([0, 0, 0, 1, 2]), 1)]
+    file = edited(file, route, random.choice([None, -1, 0, 10**30, "x", [], {}, True]))
+    try:
+        model = fastglm.load(
+            signed(file, tmp_path_factory.getbasetemp() / "edited.json")
+        )
+    except fastglm.DataError:
+        return
+    assert "Formula" in model.summary()
+    assert len(model.predict(rows(), unseen="nan")) == 240
+
+
+def test_a_model_replaces_only_a_model(tmp_path):
+    (tmp_path / "notes.json").write_text("{}")
+    with pytest.raises(fastglm.DataError, match="never overwritten"):
+        fitted("mean").save(tmp_path / "notes.json")
+    with pytest.raises(fastglm.DataError, match="never overwritten"):
+        fitted("mean").report(rows(), tmp_path / "notes.json")
 
 
 def test_a_failed_save_is_a_clear_error(tmp_path):

@@ -23,3 +23,9 @@ def test_only_classical_errors_are_told_of_overdispersion():
 def test_levels_stay_text_in_a_notebook():
     data = frame(50).replace({"g": {"b": "b<i>"}})
     assert "b&lt;i&gt;" in fit("y ~ g", data).summary()._repr_html_()
+
+
+def test_a_binomial_model_of_text_names_the_class_that_it_models():
+    data = frame(200).assign(kept=lambda d: d.y.gt(1).map({True: "stay", False: "go"}))
+    summary = fit("kept ~ x", data, family="binomial").summary()
+    assert "the probability of 'stay', against 'go'" in summary

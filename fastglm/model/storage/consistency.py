@@ -75,7 +75,7 @@ def _check_factor(factor: Factor, layout: VariableLayout) -> None:
     parts = absorbed[name] if variable.transform == ABSORBED else (variable.expr,)
     # Several columns give labels of text. A dictionary counts as text, whatever it holds.
     kind = result_kind(parts[0], layout.kinds) if len(parts) == 1 else "time"
-    numeric = kind in ("number", "integer", "boolean")
+    numeric = kind in ("number", "integer", "boolean", "duration")
     suits = kind == "text" or numeric == (kind_of(labels.type) != "text")
     expect(suits, f"the levels of {name} are not of its column's kind")
 

@@ -97,6 +97,7 @@ class SavedVariable(Saved):
     breaks: tuple[float, ...] | None = None
     right: bool = True
     size: Annotated[int, Meta(ge=1, le=MAX_SIZE)] | None = None
+    float32: bool = False
 
 
 class SavedKey(Saved):
