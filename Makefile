@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 	-c requirements.lock
 DEMO := y ~ x0 + x1 + x2 + x3 + x4 + x5 + f0 + f1 + offset(log(exposure))
 
-.PHONY: demo test test-oldest dev lint docs race bench-smoke lock
+.PHONY: demo test test-oldest test-spark dev lint docs race bench-smoke lock
 
 demo: .venv/.base | lakes/demo
 	$(BIN)/fastglm fit lakes/demo '$(DEMO)' --family poisson
@@ -20,6 +20,11 @@ test-oldest: | $(BIN)/uv
 		--compile-bytecode -e '.[all]' --group test
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-oldest/kernels .venv-oldest/bin/python -m pytest \
 		-n auto --maxprocesses 4 --dist loadfile
+
+# The SQL for Spark, on a local Spark. It needs Java 17 or later.
+test-spark: .venv/.test
+	$(INSTALL) 'pyspark>=3.4'
+	FASTGLM_TEST_SPARK=1 $(BIN)/python -m pytest tests/model/test_spark.py
 
 dev: .venv/.dev
 

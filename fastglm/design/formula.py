@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ __all__ = [
     "needs_columns",
     "parse_formula",
     "parse_key",
+    "requested_columns",
 ]
 
 
@@ -92,6 +94,25 @@ def parse_key(text: str) -> Key:
             f"A cluster is named by text, such as 'firm', not {type(text).__name__}."
         )
     return _key(list(tokens(text)), text)
+
+
+def requested_columns(formula: Formula) -> int:
+    """The columns that the terms ask for by `df`, knots or degree, before any is built.
+
+    Levels and bands come from the data, so a factor counts as one.
+
+    Examples
+    --------
+    >>> requested_columns(parse_formula("y ~ g + bs(x, df=5):poly(z, 2)"))
+    11
+    """
+
+    def size(variable: Variable) -> int:
+        if variable.transform not in ("bs", "cr", "poly"):
+            return 1
+        return variable.size or len(variable.breaks or ()) + 3
+
+    return sum(math.prod(map(size, term.variables)) for term in formula.terms)
 
 
 def cbind_advice(response: Sequence[Variable]) -> str:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 from math import inf
 
 import formulaic
@@ -191,3 +192,32 @@ def test_any_text_parses_or_raises_a_formula_error(words, left):
         assert parse_formula(text, ("x", "z")).response
     except FormulaError as error:
         assert str(error).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("C(g, Treatment('b'))", "C(g, ref='b')"),
+        ("C(g, Treatment(reference=2), min_count=5)", "C(g, ref=2, min_count=5)"),
+        ("C(g, contrasts=contr.treatment(base='b'))", "C(g, ref='b')"),
+        ("C(g, contr.treatment)", "C(g)"),
+        ("C(Q('unit price'), Treatment())", "C(`unit price`)"),
+        ("np.power(x, 2)", "I(x ** 2)"),
+        ("I((x > 0) & ~(g == 'a') | flag)", "I(x > 0 and not g == 'a' or flag)"),
+        ("I(((x > 0) & flag) == other)", "I((x > 0 and flag) == other)"),
+    ],
+)
+def test_other_libraries_spellings_mean_the_same(theirs, ours):
+    (a,), (b,) = (parse_formula(f"y ~ {t}").terms[0].variables for t in (theirs, ours))
+    assert a == replace(b, name=a.name)
+
+
+@pytest.mark.parametrize("term", ["bs(x, knots={})", "cut(x, {})"])
+def test_too_many_knots_are_refused_as_the_formula_is_read(term):
+    with pytest.raises(FormulaError, match="12,000 numbers, and the limit is 1,00"):
+        parse_formula("y ~ " + term.format(list(range(12_000))))
+
+
+def test_a_dot_leaves_out_a_response_that_is_named_in_another_case():
+    assert [term.name for term in parse_formula("Y ~ .", ("y", "x")).terms] == ["x"]
+    assert [term.name for term in parse_formula("Y ~ .", ("y", "Y")).terms] == ["y"]

@@ -52,6 +52,20 @@ TEXTS = [
     *('`odd" name` + 1', "if_else(b, 'y', g)", "(x > 0) == b", "is_null(not b)"),
     *(f"{f}({t})" for f in ("year", "month", "weekday", "hour") for t in ("day", "at")),
     *("hour(shifted)", "at >= '2024-01-01'", "at < '2023-12-31T15:00Z'", "at > day"),
+    *("log2(x)", "log10(k)", "power(k, 2)", "(x > 0) & ~b | (z > 1)", "nfc(g)"),
+    *(
+        "days(day)",
+        "days(at)",
+        "days(shifted - at)",
+        "days(at - day)",
+        "is_null(at - at)",
+    ),
+    *("days(day - '2024-01')", "days(fill_null(at, '2024-01-01'))", "as_number(k)"),
+    *(
+        "days(if_else(b, shifted, day))",
+        "g == '${x}'",
+        "rank(if_else(b, 'y', 'n'), ['y', 'n'])",
+    ),
     *("at == shifted", "day in ['2024-01-02']", "year(fill_null(day, '1999-01-01'))"),
 ]
 
