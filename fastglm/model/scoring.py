@@ -103,7 +103,7 @@ class Scorer:
         by_name = {design.factors[at].variable.name: m for at, m in new_levels.items()}
         count_rows(matched.counts, "unseen", by_name)
         if self.unseen == "nan":
-            return matched.without(np.any(list(new_levels.values()), axis=0))
+            return matched.without(np.logical_or.reduce([*new_levels.values()]))
         unknown = {}
         for at, marks in new_levels.items():
             if design.has_reference(at):

@@ -3,6 +3,7 @@ import inspect
 import json
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastglm
+from fastglm.design.basis import CellCentring
 from fastglm.model.storage.parts import Saved
 from fastglm.model.storage.saving import checksum
 from tests.model.every_kind import KINDS, changed, fitted, rows
@@ -126,6 +128,22 @@ def test_a_loaded_model_gives_another_covariance(kind, tmp_path):
         for model in (reloaded(fitted(kind), tmp_path), fitted(kind))
     )
     pd.testing.assert_series_equal(ours, theirs)
+
+
+def test_centring_within_cells_is_saved_and_checked(tmp_path):
+    model = fitted("trends")
+    state, starts = model.state, {p.term: p.start for p in model.state.design.products}
+    step = CellCentring(starts[3], starts[0], np.array([2010.0, 2011.0, 2012.0]))
+    basis = replace(state.predictor.basis, cells=(*state.predictor.basis.cells, step))
+    predictor = replace(state.predictor, basis=basis)
+    centred = fastglm.Model(replace(state, predictor=predictor))
+    found = reloaded(centred, tmp_path).predict(rows(), unseen="nan")
+    np.testing.assert_array_equal(found, centred.predict(rows(), unseen="nan"))
+    file = json.loads((tmp_path / "model.json").read_text())
+    for name, value in [("start", starts[3] + 1), ("earlier", 0), ("multiples", [1.0])]:
+        wrong = edited(file, ["predictor", "basis", "cells", -1, name], value)
+        with pytest.raises(fastglm.DataError, match="damaged: cells"):
+            fastglm.load(signed(wrong, tmp_path / "m"))
 
 
 def test_a_loaded_model_is_tested_against_a_fresh_one(tmp_path):

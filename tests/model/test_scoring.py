@@ -1,6 +1,7 @@
 import warnings
 from dataclasses import replace
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -91,6 +92,26 @@ def test_a_row_with_a_new_level_is_counted_once(unseen, tmp_path):
         counts = model.predict_to(new.replace({"b": "new"}), tmp_path, unseen=unseen)
     assert counts["unseen"] == 2
     assert [str(w.message)[:11] for w in caught] == ["1 of 4 rows"] * 2
+
+
+def test_effects_of_unconnected_groups_are_not_added_up():
+    half = np.arange(len(DATA)) % 2
+    data = DATA.assign(worker=DATA.f + 10 * half, firm=DATA.g + half.astype(str))
+    state = fit("y ~ x | worker + firm", data).state
+    direction = np.zeros((1, state.design.width))
+    workers, firms = (direction[0, effect.span] for effect in state.design.absorbed)
+    workers[3:], firms[1::2] = 1e6, -1e6
+    model = fastglm.Model(replace(state, null_space=direction))
+    new = pd.DataFrame({"x": 0.0, "worker": [1, 11, 11], "firm": ["a0", "a0", "a1"]})
+    with pytest.raises(fastglm.DataError, match="combination of worker, firm does"):
+        model.predict(new)
+    with pytest.warns(fastglm.FitWarning, match="1 of 3 rows"):
+        found = model.predict(new, unseen="nan")
+    assert np.isnan(found).tolist() == [False, True, False]
+    scores = duckdb.from_df(new).select(model.to_sql(unseen="nan")).df()
+    np.testing.assert_allclose(scores.iloc[:, 0], found)
+    with pytest.raises(duckdb.Error, match="worker, firm"):
+        duckdb.from_df(new).select(model.to_sql()).df()
 
 
 def test_an_aliased_column_must_keep_its_relation():

@@ -154,7 +154,7 @@ def _dropped(found: Measured, unseen: str) -> dict[str, int]:
     counts = found.counts
     reasons = {
         "missing": counts["missing"],
-        "unseen": counts["unseen"] * (unseen == "nan"),
+        "unseen": counts["unseen"] if unseen == "nan" else 0,
         "without a finite prediction": counts["invalid"],
     }
     reasons["zero weight"] = counts["rows"] - counts["scored"] - sum(reasons.values())

@@ -205,7 +205,9 @@ def effects(state: State, profiles: Mapping[Expr, Bins]) -> dict[str, "Figure"]:
     """See `Model.plot_effects`."""
     figures = {}
     for effect in main_effects(state, profiles):
-        title = _text(effect.name, 60) + " (without its other terms)" * effect.interacts
+        title = _text(effect.name, 60)
+        if effect.interacts:
+            title += " (without its other terms)"
         draw = _levels if isinstance(effect.at, list) else _curve
         figures[effect.name] = draw(effect, title, *_scale(state))
     return figures
