@@ -10,7 +10,6 @@ import numpy as np
 
 from fastglm.design.matrix import Design
 from fastglm.design.rows import Rows
-from fastglm.engine import Scan
 from fastglm.hashing import mix
 from fastglm.kernels.block import Block, product
 from fastglm.kernels.cluster_scores import add_by_group, add_outer_products, packed
@@ -211,7 +210,7 @@ def cluster_meats(
         most = max(most, 8 * width * (rows if many else seen))
     store, label = sweeper.store, sweeper.begin()
     buckets = int(most // BUCKET_BYTES) + 1
-    if isinstance(store, Scan) and buckets > _MANY_BUCKETS:
+    if buckets > _MANY_BUCKETS:
         buckets = max(_MANY_BUCKETS, int(4 * most // store.working_bytes))
     job = _ClusterShuffle(design, scores, ways, tuple(packs), buckets, size)
     (sums,) = store.shuffle(
