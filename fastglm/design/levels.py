@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastglm.design.formula import Variable
-from fastglm.design.tallies import Tally as Tally
-from fastglm.design.tallies import merge as merge
+from fastglm.design.tallies import Tally
 from fastglm.errors import DataError, FormulaError, suggestion
 from fastglm.expressions import kind_of
 from fastglm.expressions.arrays import numbers, present, valid, values, wrap

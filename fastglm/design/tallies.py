@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from fastglm.design.formula import Variable
 from fastglm.design.rows import Rows, code_type
-from fastglm.expressions.arrays import values, wrap
 from fastglm.expressions.text import composed
 from fastglm.kernels.groups import GroupSums, group, stack
 
@@ -23,25 +22,6 @@ class Tally(NamedTuple):
     labels: pa.Array
     sums: np.ndarray
     rare: np.ndarray | None = None
-
-
-def merge(tallies: Sequence[Tally]) -> tuple[Tally, list[np.ndarray]]:
-    """The tally of the labels that have rows, and each part's codes within it."""
-    used = [tally.sums[0] > 0 for tally in tallies]
-    parts = [t.labels.filter(wrap(u)) for t, u in zip(tallies, used) if u.any()]
-    kinds = {part.type for part in parts}
-    if len(kinds) > 1:  # uint64 in some files, and narrower types in others
-        parts = [part.cast(pa.uint64()) for part in parts]
-    joined = pa.concat_arrays(parts or [tallies[0].labels[:0]])
-    joined = joined.dictionary_encode(null_encoding="encode")
-    codes, size = values(joined.indices), len(joined.dictionary)
-    sums = np.concatenate([t.sums[:, u] for t, u in zip(tallies, used)], axis=1)
-    tables = [np.zeros(len(u), np.uint32) for u in used]
-    ends = np.cumsum([np.count_nonzero(u) for u in used])
-    for table, u, run in zip(tables, used, np.split(codes, ends[:-1])):
-        table[u] = run
-    total = np.array([np.bincount(codes, row, size) for row in sums])
-    return Tally(joined.dictionary, total), tables
 
 
 def used_labels(tally: Tally) -> GroupSums:

@@ -1,5 +1,6 @@
 """A fit's inputs, rewritten once so that they say what the columns' types mean."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from fastglm.design.formula import Key, Variable
@@ -7,6 +8,7 @@ from fastglm.design.layout import Inputs
 from fastglm.design.levels import level_name
 from fastglm.expressions import Call, Column, Expr, Kind, Literal, resolve
 from fastglm.expressions.resolving import Types, as_operand, float32_span, is_float32
+from fastglm.expressions.tree import CONVERSIONS
 
 
 def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]:
@@ -46,8 +48,21 @@ def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]
         clusters=tuple(map(key, inputs.clusters)),
         fold_by=inputs.fold_by and key(inputs.fold_by),
     )
-    kinds = {name: own.values or own.kind or "number" for name, own in types.items()}
+    used = [v.expr for v in (*typed.predictors, *typed.response)]
+    used += [part for k in (*formula.absorbed, *typed.keys) for part in k.parts]
+    as_text = {name for expr in used for name in _unconverted(expr)}
+    kinds = {
+        name: (None if name in as_text else own.values) or own.kind or "number"
+        for name, own in types.items()
+    }
     return typed, kinds
+
+
+def _unconverted(expr: Expr) -> Iterator[str]:
+    """The columns that a function takes as they are, as `fill_null(k, 'none')` does."""
+    if isinstance(expr, Call) and expr.name not in (*CONVERSIONS, "is_null"):
+        for arg in expr.args:
+            yield from [arg.name] if isinstance(arg, Column) else _unconverted(arg)
 
 
 def _variable(variable: Variable, types: Types) -> Variable:

@@ -5,6 +5,7 @@ result needs no types but the kinds, so a filter, pruning, a saved model and its
 all read it alike, and a model keeps the meaning that it had in the fit.
 """
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from fastglm.expressions.text import nfc
 from fastglm.expressions.tree import Call, Column, Expr, Literal, unparse
 
 _ORDERINGS = ("<", "<=", ">", ">=")
+_NUMBER = re.compile(r"-?[0-9]{1,18}(\.[0-9]+)?")
 _CHOICES = ("if_else", "fill_null")
 # Functions whose result is one of their arguments, or its negative.
 _KEEP_PRECISION = ("abs", "neg", "as_number", *_CHOICES, *tree.EXTREMES)
@@ -179,12 +181,9 @@ def _compares_text(left: Expr, right: Expr, types: Types) -> bool:
 def _unquoted(expr: Expr) -> Expr:
     """A constant's quoted numbers as numbers, if it holds nothing else."""
     texts = _constants(expr)
-    if not texts or not all(isinstance(text, str) for text in texts):
+    if not texts or not all(isinstance(t, str) and _NUMBER.fullmatch(t) for t in texts):
         return expr
-    try:
-        numbers = [int(t) if t.lstrip("-").isdecimal() else float(t) for t in texts]
-    except ValueError:
-        return expr
+    numbers = [float(text) if "." in text else int(text) for text in texts]
     is_list = isinstance(cast(Literal, expr).value, tuple)
     return Literal(tuple(numbers) if is_list else numbers[0])
 
