@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _INSIDE = 1e-3
 class RowTerms(NamedTuple):
     """Each row's loss at unit weight, and its derivatives.
 
-    The derivatives are by the family's predictors and then its global parameters.
+    The derivatives are by the family's predictors and then its auxiliary parameters.
     `gradient` has a row for each, and the curvatures a row for each pair, in the order of
     `np.tril_indices`. The callables cost nothing until a pass needs them.
     """
@@ -50,7 +50,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """A likelihood with `predictors` linear predictors and `auxiliary` global parameters.
+    """A likelihood with `predictors` linear predictors and some `auxiliary` parameters.
 
     The loss is half the unit deviance or, where the deviance depends on a parameter that
     is estimated, the negative log-likelihood. Responses `y` and predictors `eta` have a
@@ -69,9 +69,13 @@ class Family:
     support: ClassVar[str] = "a number"
     # Whether the mean, and so each prediction, has a value for every class.
     is_multiclass: ClassVar[bool] = False
+    # Whether the classes are ordered, with thresholds in place of the intercept.
+    is_ordinal: ClassVar[bool] = False
+    # The Hessian whose inverse is the classical covariance: "expected" or "observed".
+    information: ClassVar[str] = "expected"
     # Whether the deviance is measured from a saturated model, and so is never negative.
     saturates: ClassVar[bool] = True
-    # Whether `df_resid` counts the global parameters: R's betareg does, and glm.nb does not.
+    # Whether `df_resid` counts the auxiliary parameters: R's betareg does, and glm.nb does not.
     counts_auxiliary: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -117,8 +121,20 @@ class Family:
 
     @property
     def auxiliary(self) -> int:
-        """The number of global parameters that are estimated with the coefficients."""
+        """The number of auxiliary parameters that are estimated with the coefficients."""
         return 0
+
+    @property
+    def auxiliary_in_mean(self) -> int:
+        """How many auxiliary parameters the mean depends on, as it does on thresholds."""
+        return 0
+
+    @property
+    def curvatures(self) -> tuple[str, ...]:
+        """The Hessians that a fit needs. The last is never indefinite."""
+        if self.link == self.canonical_link:
+            return ("observed",)
+        return ("observed", "expected")
 
     @property
     def quadratic(self) -> bool:
@@ -142,7 +158,7 @@ class Family:
         return self
 
     def fitted(self, auxiliary: np.ndarray) -> Self:
-        """The family with its global parameters held at these estimates."""
+        """The family with its auxiliary parameters held at these estimates."""
         return self
 
     # Rows
@@ -164,13 +180,11 @@ class Family:
         """
         terms = self.terms(y, eta, auxiliary)
         own = [a * (a + 3) // 2 for a in range(self.predictors)]  # the diagonal
-        kinds = [terms.expected]
-        if self.link != self.canonical_link:
-            kinds.append(terms.observed)
-        return np.array([kind()[own] for kind in kinds]) + 0 * terms.loss().sum()
+        hessians = [getattr(terms, kind)()[own] for kind in reversed(self.curvatures)]
+        return np.array(hessians) + 0 * terms.loss().sum()
 
     def start(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """Predictors and global parameters that roughly give these moments."""
+        """Predictors and auxiliary parameters that roughly give these moments."""
         low, high = self.bounds
         inside = np.where(mean > low, mean, low + _INSIDE)
         inside = np.where(inside < high, inside, high - _INSIDE)
@@ -179,14 +193,17 @@ class Family:
         fallback = self.function.forward(np.sqrt(variance) + _INSIDE)
         return np.where(np.isfinite(eta), eta, fallback)
 
-    # The mean, of a family whose global parameters are `fitted`
+    # The mean, of a family whose auxiliary parameters are `fitted`
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """The expected response: one row, or a row for each class."""
         return self.function.mean(eta)
 
     def mean_jacobian(self, eta: np.ndarray) -> np.ndarray:
-        """The mean's derivatives, with the axes (class, predictor, observation)."""
+        """The mean's derivatives, with the axes (class, parameter, observation).
+
+        The parameters are the predictors, and then the `auxiliary_in_mean`.
+        """
         return self.function.derivative(eta)[None]
 
     def mean_hessian_product(self, eta: np.ndarray, vector: np.ndarray) -> np.ndarray:
@@ -226,11 +243,11 @@ class Family:
 
     # The likelihood
 
-    def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
+    def constants(self, y: np.ndarray, weights: Weights) -> Any:
         """The sums over these rows that `loglik` needs beside the deviance."""
         return np.zeros(0)
 
-    def loglik(self, deviance: float, constants: np.ndarray, nobs: float) -> float:
+    def loglik(self, deviance: float, constants: Any, nobs: float) -> float:
         """The log-likelihood, or NaN where there is none."""
         return math.nan
 

@@ -58,6 +58,10 @@ class Link:
         """The inverse link in SQL."""
         raise NotImplementedError
 
+    def complement_sql(self, sql: Sql, eta: str) -> str:
+        """One less the mean, to its own last digit, for a link that is symmetric about 0."""
+        return self.mean_sql(sql, f"(-{eta})")
+
     def tails(self, eta: np.ndarray) -> Tails:
         """The mean as a probability; NaN where it is none."""
         density = self.derivative(eta)
@@ -335,6 +339,9 @@ class Cloglog(Link):
             return sql.case([(small, series)], f"1 - {sql.exp(f'-{rate}')}")
 
         return sql.let([sql.exp(eta)], body)
+
+    def complement_sql(self, sql: Sql, eta: str) -> str:
+        return sql.exp(f"-{sql.exp(eta)}")
 
     def tails(self, eta: np.ndarray) -> Tails:
         rate = exp(np.clip(eta, -_MOST_EXPONENT, _MOST_EXPONENT))
