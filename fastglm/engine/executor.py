@@ -18,7 +18,6 @@ from fastglm.engine import progress
 from fastglm.engine.clients import active_client, connect, enclosing_worker
 from fastglm.engine.cluster import Cluster, check_version, worker_budget
 from fastglm.engine.graph import (
-    FAN_IN,
     Combine,
     Graph,
     Picks,
@@ -29,18 +28,9 @@ from fastglm.engine.graph import (
 from fastglm.engine.memory import free_memory, parse_memory
 from fastglm.engine.process import reused_memory
 
-__all__ = [
-    "Engine",
-    "Part",
-    "TaskInput",
-    "Together",
-    "connect",
-    "parse_memory",
-    "release",
-]
+__all__ = ["Engine", "TaskInput", "Together", "connect", "parse_memory", "release"]
 
-Part = TaskInput
-
+FAN_IN = 8  # the most results that one task combines
 FREE_SHARE = 0.6  # of the free memory, taken by default
 # Data of fewer values fit anywhere, so they get a fixed budget without asking the system.
 FEW_VALUES, SMALL_BUDGET = 500_000, 2**28
@@ -207,8 +197,11 @@ class Engine:
             for worker, indices in groups
         ]
         kept, results = graph.unzip(results) if keeping else ([], results)
-        # The driver combines a cluster's last results, which saves a round of messages.
-        roots = graph.tree(results, combine, FAN_IN if self.cluster else 1)
+        if self.cluster:  # the driver combines the last few, which saves a round trip
+            roots = graph.tree(results, combine, FAN_IN, most=FAN_IN)
+        else:  # results may be large, so more than two for each thread go pair by pair
+            few = len(results) <= 2 * self.threads
+            roots = graph.tree(results, combine, FAN_IN if few else 2)
         with ExitStack() as stack:
             on_done: dict[Any, Callable[[], object]] = {}
             shown = progress.interactive() if self._progress is None else self._progress

@@ -9,8 +9,6 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 Combine = Callable[[list[Any]], Any]
 
-FAN_IN = 8  # the results that one task combines
-
 
 class TaskInput(NamedTuple):
     """What a function is applied to once: a plain value, or one that a worker keeps.
@@ -95,12 +93,15 @@ class Graph:
         return kept, [self.task("sums", itemgetter(1), pair) for pair in pairs]
 
     def tree(
-        self, results: list[TaskRef], combine: Combine, most: int
+        self, results: list[TaskRef], combine: Combine, fan_in: int, most: int = 1
     ) -> list[TaskRef]:
-        """Add tasks that combine neighbouring results until at most `most` are left."""
+        """Add tasks that combine `fan_in` neighbours each, until at most `most` are left."""
         while len(results) > most:
-            runs = [results[at : at + FAN_IN] for at in range(0, len(results), FAN_IN)]
-            results = [self.task("combine", combine, List(*run)) for run in runs]
+            runs = [results[at : at + fan_in] for at in range(0, len(results), fan_in)]
+            results = [
+                self.task("combine", combine, List(*run)) if run[1:] else run[0]
+                for run in runs
+            ]
         return results
 
     def awaits(self, key: Any) -> bool:

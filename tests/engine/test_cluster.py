@@ -124,7 +124,7 @@ def test_absorbed_effects_spill_on_the_workers(client, lake, frame, monkeypatch)
     model = fit(lake, "y ~ x | firm", memory="1MB", cluster="firm")
     assert_exact(model, frame, "firm", "firm")
     assert files
-    assert model.reads == 2
+    assert model.reads == 1
 
 
 def test_predictions_keep_the_order_of_the_rows(client, lake, frame, tmp_path):
@@ -237,6 +237,19 @@ def test_a_sum_over_kept_values_takes_two_tasks_a_thread_at_most(client, ballast
         assert sorted(found) == list(range(37))
         assert sum(counts) <= 2 * engine.threads
         assert engine.reduce(lambda x: [x], kept, joined) == list(range(37))
+
+
+def test_a_fit_takes_two_tasks_a_thread_for_each_pass(
+    client, frame, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(chunks, "LONE_CHUNK_ROWS", 500)
+    for at in range(40):
+        frame[700 * at : 700 * (at + 1)].to_parquet(tmp_path / f"part-{at}.parquet")
+    with counted_tasks(client) as counts:
+        model = fit(tmp_path)
+    assert_exact(model, frame)
+    assert counts[0] > 16  # the first read has tasks for each chunk
+    assert max(counts[-model.passes :]) <= 4
 
 
 def test_detached_values_outlive_their_engine_and_a_worker(client):

@@ -1,6 +1,7 @@
 """The local engine, its progress bar and its temporary files."""
 
 import pickle
+import weakref
 from itertools import chain
 
 import dask
@@ -18,6 +19,20 @@ def test_the_tree_keeps_the_order_of_the_inputs(threads):
     with dask.config.set(num_workers=threads), Engine() as engine:
         found = engine.reduce(str, [TaskInput(at) for at in range(100)], ",".join)
     assert found == ",".join(map(str, range(100)))
+
+
+def test_few_results_wait_to_be_combined():
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def result(value):
+        alive[object()] = array = np.array([np.sum(value)])
+        counts.append(len(alive))
+        return array
+
+    with dask.config.set(num_workers=1):
+        total = Engine().reduce(result, [TaskInput(at) for at in range(64)], result)
+    assert total == sum(range(64))
+    assert max(counts) <= 2 + np.log2(64)
 
 
 def test_an_error_starts_no_further_inputs():
