@@ -1,51 +1,16 @@
 """Every benchmark: what fastglm does, what it is compared with, and the target."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+from benchmarks.case import Case, Entrant
 from data_gen import WORKLOADS, Workload
 
 BUDGET = "256MB"
 PEAK_MB = 700  # allowed with that budget
+# The model may add this for each absorbed level, and this many Hessians.
+LEVEL_BYTES, HESSIANS = 200, 3
 WHOLE = {"file_rows": 10**9, "row_group_rows": 10**9}
-
-
-@dataclass(frozen=True)
-class Entrant:
-    """One timed job. `runner` names a function in `jobs.py` or `peers.py`."""
-
-    label: str
-    runner: str
-    workload: Workload
-    options: dict[str, Any] = field(default_factory=dict)
-    workers: int = 0  # single-thread worker processes; none means local threads
-    threads: int = 0  # local threads; none means all the cores
-
-    def resized(self, scale: float, seed: int) -> "Entrant":
-        """Scale the rows, and with them the settings that are counted in rows."""
-        old = self.workload
-        rows = max(round(old.rows * scale), min(old.rows, 10_000))
-        counts = ["clusters", "groups"]
-        if old.file_rows != WORKLOADS[old.name].file_rows:
-            counts.append("file_rows")
-        scaled = {name: -(-getattr(old, name) * rows // old.rows) for name in counts}
-        return replace(self, workload=replace(old, rows=rows, seed=seed, **scaled))
-
-
-@dataclass(frozen=True)
-class Case:
-    """A comparison. Targets left at 0 do not apply."""
-
-    name: str
-    about: str
-    fastglm: Entrant
-    peer: Entrant | None = None
-    faster: float = 0  # at least this many times as fast as the peer
-    slower: float = 0  # at most this many times as long as the peer
-    extra: float = 0  # at most this many seconds more than the peer
-    peak: float = 0  # at most this many megabytes
-    same_optimum: bool = True
-    floor: bool = False  # whether one decode of the lake is timed too
 
 
 def lake(name: str, **changes: Any) -> Workload:
@@ -66,38 +31,75 @@ def sklearn(workload: Workload, solver: str, tol: float) -> Entrant:
 
 
 DENSE, INSURANCE, SMALL = lake("dense"), lake("insurance"), lake("small")
+EXPERIMENT, MOTOR, MOVERS = lake("experiment"), lake("motor"), lake("movers")
 
 
 def _workloads() -> list[Case]:
     # A peer's tolerance is tightened only where its default stops short of the optimum.
     pyfixest = Entrant("pyfixest", "peers.pyfixest", lake("panel"))
     table = [
-        ("logistic", glum(DENSE), 4),
-        ("logistic", sklearn(lake("wide"), "newton-cholesky", 1e-4), 4),
-        ("linear", glum(lake("ols")), 2),
-        ("Poisson", glum(INSURANCE), 7),
-        ("gamma", glum(lake("severity")), 7),
-        ("8 classes", sklearn(lake("softmax"), "lbfgs", 1e-5), 10),
-        ("ridge logistic", sklearn(lake("clicks"), "newton-cg", 1e-7), 15),
-        ("Poisson, absorbed effects", pyfixest, 12),
-        ("lasso, 30 alphas", glum(lake("path"), gradient_tol=1e-5), 15),
-        ("logistic", sklearn(SMALL, "newton-cholesky", 1e-4), 1.5),
+        ("logistic", glum(DENSE), 6),
+        ("logistic", sklearn(lake("wide"), "newton-cholesky", 1e-4), 6),
+        ("linear", glum(lake("ols")), 3.5),
+        ("Poisson", glum(INSURANCE), 12),
+        ("gamma", glum(lake("severity")), 11),
+        ("8 classes", sklearn(lake("softmax"), "lbfgs", 1e-5), 18),
+        ("ridge logistic", sklearn(lake("clicks"), "newton-cg", 1e-7), 40),
+        ("Poisson, absorbed effects", pyfixest, 15),
+        ("lasso, 30 alphas", glum(lake("path"), gradient_tol=1e-5), 30),
+        ("logistic", sklearn(SMALL, "newton-cholesky", 1e-4), 2),
     ]
-    return [
+    cases = [
         Case(peer.workload.name, about, ours(peer.workload), peer, target, floor=True)
         for about, peer, target in table
+    ]
+    return [
+        *cases,
+        Case(
+            "experiment",
+            "logistic, 25,200 cells",
+            ours(EXPERIMENT),
+            Entrant("DuckDB and glum", "peers.glum_on_cells", EXPERIMENT),
+            faster=2,
+            peak=PEAK_MB,
+            floor=True,
+        ),
+        Case(
+            "motor-splines",
+            "Poisson, four splines",
+            ours(MOTOR),
+            Entrant("glum", "peers.glum_splines", MOTOR),
+            faster=35,
+            floor=True,
+        ),
+        Case(
+            "movers",
+            "linear, workers and firms absorbed",
+            ours(MOVERS),
+            Entrant("pyfixest, LSMR", "peers.pyfixest_linear", MOVERS),
+            faster=5,
+            floor=True,
+        ),
     ]
 
 
 def _memory() -> list[Case]:
     cases = []
     for name, workload in WORKLOADS.items():
-        faster = {"dense": 2, "insurance": 4}.get(name, 0)
-        peer = glum(workload) if faster else ours(workload, "default budget")
-        peak = PEAK_MB * (name in ("dense", "ols", "insurance", "severity"))
-        streamed = ours(workload, memory=BUDGET)
-        about = f"{BUDGET} budget"
-        cases += [Case(f"{name}-streamed", about, streamed, peer, faster, peak=peak)]
+        faster = {"dense": 3.5, "insurance": 8}.get(name, 0)
+        narrow = name not in ("wide", "clicks", "panel", "movers", "path")
+        cases.append(
+            Case(
+                f"{name}-streamed",
+                f"{BUDGET} budget",
+                ours(workload, memory=BUDGET),
+                glum(workload) if faster else ours(workload, "default budget"),
+                faster=faster,
+                slower=2.5 if name == "wide" else 0,
+                peak=PEAK_MB if narrow else 0,
+                reads=1 if name == "ols" else None,
+            )
+        )
     # Ten times all of `dense` would be 20 GB, and would time the disk.
     for usual, base in (DENSE, lake("dense", rows=1_000_000)), (INSURANCE, INSURANCE):
         cases += [
@@ -121,6 +123,87 @@ def _memory() -> list[Case]:
     return cases
 
 
+def _shapes() -> list[Case]:
+    """Jobs whose memory follows something other than the numbers in a row."""
+    notes = lake("dense", rows=1_000_000, numeric=2, note_bytes=2_000)
+    ids = lake("dense", rows=10_000_000, numeric=2, rare_ids=0.9)
+    policies = lake("panel", clusters=1_000_000)
+    absorbed = f"y ~ {' + '.join(policies.numbers)} | policy_id + f2"
+    levels = (3_000, 3_000)
+    wide = lake("panel", rows=1_000_000, levels=levels, absorbed=False)
+    return [
+        Case(
+            "long-text",
+            "`predict_to`, keeping a text of 2 kB",
+            Entrant(
+                "fastglm", "jobs.predict", notes, {"keep": ["note"], "memory": BUDGET}
+            ),
+            peak=PEAK_MB,
+        ),
+        Case(
+            "rare-levels",
+            "`C(id, min_count=50)`, 9 million ids",
+            ours(ids, formula=f"{ids.formula} + C(id, min_count=50)", memory=BUDGET),
+            peak=PEAK_MB,
+        ),
+        Case(
+            "many-effects",
+            "a million absorbed levels",
+            ours(policies, formula=absorbed, cluster="policy_id", memory=BUDGET),
+            peak=PEAK_MB + LEVEL_BYTES * policies.clusters / 1e6,
+        ),
+        Case(
+            "many-coefficients",
+            "6,000 coefficients",
+            ours(wide, memory=BUDGET),
+            peak=PEAK_MB + HESSIANS * 8 * sum(levels) ** 2 / 1e6,
+        ),
+    ]
+
+
+def _reads() -> list[Case]:
+    # Two of its columns are not in the model.
+    remote = lake("insurance", rows=2_000_000, clusters=1_000_000, groups=1_000)
+    text = lake("insurance", rows=1_000_000, csv=True)
+    cases = [
+        Case(
+            "s3-streamed",
+            "`insurance` from an S3 server on loopback, 32MB budget",
+            Entrant("fastglm", "jobs.fit_from_s3", remote, {"memory": "32MB"}),
+            reads=1,
+            fetched=1.1,
+        ),
+        Case(
+            "csv-streamed",
+            "`insurance` from a CSV file, 32MB budget",
+            ours(text, memory="32MB"),
+            ours(text, "default budget"),
+            reads=1,
+        ),
+    ]
+    for workload in INSURANCE, MOTOR, EXPERIMENT:
+        refit = Entrant("fastglm", "jobs.refit", workload)
+        about, plain = (
+            "a later fit on `dataset(...).cache()`",
+            ours(workload, "from the files"),
+        )
+        cases.append(Case(f"{workload.name}-cached", about, refit, plain, reads=0))
+    return cases
+
+
+def _large() -> list[Case]:
+    visits, policies = replace(EXPERIMENT, rows=10**9), replace(INSURANCE, rows=10**8)
+    return [
+        Case("experiment-billion", "logistic", ours(visits, truth=True), peak=PEAK_MB),
+        Case(
+            "insurance-large",
+            f"Poisson, {BUDGET} budget",
+            ours(policies, truth=True, memory=BUDGET),
+            peak=PEAK_MB,
+        ),
+    ]
+
+
 def _scaling() -> list[Case]:
     cases = []
     for usual in DENSE, INSURANCE:
@@ -129,13 +212,32 @@ def _scaling() -> list[Case]:
         few = ours(replace(usual, file_rows=usual.rows // 20), "20 files")
         two, about = replace(plain, workers=2), "two worker processes"
         threads = replace(plain, label="two threads", threads=2)
-        one = replace(plain, label="one worker", workers=1)
         cases += [
             Case(f"{name}-many-files", "2,000 files", many, few, slower=2, floor=True),
             Case(f"{name}-cluster", about, two, threads, slower=1.3),
-            Case(f"{name}-workers", about, two, one, faster=1.7),
         ]
-    return cases
+    # One worker takes ten seconds or more, and has room to keep all the rows.
+    long = ours(replace(INSURANCE, rows=50_000_000), memory="6GB")
+    one = replace(long, label="one worker", workers=1)
+    tenth = ours(replace(MOVERS, rows=MOVERS.rows // 10), "a tenth of the rows")
+    return [
+        *cases,
+        Case(
+            "two-workers",
+            "`insurance`, two worker processes",
+            replace(long, workers=2),
+            one,
+            faster=1.7,
+        ),
+        Case(
+            "movers-growth",
+            "ten times the rows",
+            ours(MOVERS),
+            tenth,
+            slower=11,
+            same_optimum=False,
+        ),
+    ]
 
 
 def _start() -> list[Case]:
@@ -145,7 +247,7 @@ def _start() -> list[Case]:
     usage = Entrant("fastglm", "jobs.usage", SMALL)
     return [
         Case("help", "`fastglm --help`", usage, extra=0.3),
-        Case("process", "a whole `fastglm fit` process", command, script, faster=1),
+        Case("process", "a whole `fastglm fit` process", command, script, slower=0.7),
         Case("first-run", "the same, with nothing compiled", first, command, extra=10),
     ]
 
@@ -307,7 +409,10 @@ def _distributed() -> list[Case]:
 TABLES = {
     "workloads": _workloads(),
     "memory": _memory(),
+    "shapes": _shapes(),
+    "reads": _reads(),
     "scaling": _scaling(),
+    "large": _large(),
     "start": _start(),
     "features": _features(),
     "variants": _variants(),

@@ -18,11 +18,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks.cases import Entrant
+from benchmarks.case import Entrant
 from data_gen import Workload, ensure
 
 ROOT = Path(__file__).parents[1]
-WARM_UP_CELLS = 3_000_000
+WARM_UP_CELLS, WARM_UP_LEVELS = 3_000_000, 300
 QUICK = 0.15  # seconds: a shorter job is timed again, until a second has been spent
 
 # The checkout goes last on the path, so that the fastglm which asv installed wins.
@@ -40,6 +40,12 @@ class Clock:
         self.peak = _peak_bytes()
 
 
+def prepare(entrant: Entrant, lakes: Path) -> list[tuple[Entrant, Path]]:
+    """Return the warm-up and the job, each with its lake, which is written if absent."""
+    warm_up = replace(entrant, workload=_miniature(entrant.workload))
+    return [(job, ensure(job.workload, lakes.resolve())) for job in (warm_up, entrant)]
+
+
 def measure(
     entrant: Entrant, lakes: Path, limit: float, earlier: list[dict[str, Any]]
 ) -> dict[str, Any]:
@@ -48,14 +54,19 @@ def measure(
     As much memory as its `earlier` runs took is touched and freed just before.
     """
     needs = max((int(run.get("peak", 0)) for run in earlier), default=0)
-    warm_up = replace(entrant, workload=_miniature(entrant.workload))
-    jobs = [(job, ensure(job.workload, lakes.resolve())) for job in (warm_up, entrant)]
+    jobs = prepare(entrant, lakes)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "jobs").write_bytes(pickle.dumps((*jobs, needs)))
+        variables = {"PYTHONDONTWRITEBYTECODE": ""}  # installs have bytecode
+        if entrant.checkout:
+            # Only its fastglm goes on the path: the benchmarks stay this checkout's.
+            Path(scratch, "fastglm").symlink_to(entrant.checkout.resolve() / "fastglm")
+            paths = [scratch, *filter(None, [os.environ.get("PYTHONPATH")])]
+            variables["PYTHONPATH"] = os.pathsep.join(paths)
         child = subprocess.Popen(
             [sys.executable, "-c", CHILD + "c.main()", ROOT],
             cwd=scratch,
-            env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},  # installs have bytecode
+            env=os.environ | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -123,6 +134,12 @@ def _miniature(workload: Workload) -> Workload:
     rows = min(WARM_UP_CELLS // len(workload.columns), 200_000)
     if workload.rows <= rows:
         return replace(workload, seed=workload.seed + 1)
+    # A long text, or thousands of dense coefficients, would set the peak by themselves.
+    if workload.note_bytes:
+        workload = replace(workload, note_bytes=1)
+    if not (workload.ridge or workload.absorbed):
+        levels = tuple(min(count, WARM_UP_LEVELS) for count in workload.levels)
+        workload = replace(workload, levels=levels)
     return replace(workload, rows=rows, file_rows=-(-rows // 4))
 
 

@@ -11,18 +11,56 @@ from unittest.mock import patch
 import dask.threaded
 import numpy as np
 
-from benchmarks import objective, tables
+from benchmarks import object_store, objective, tables
 from benchmarks.contender import Clock
-from data_gen import Workload
+from data_gen import Workload, true_model
 
 COMMAND = str(Path(sys.executable).with_name("fastglm"))
 COUNTS = ("passes", "hessian_passes", "reads")
 
 
 def fit(
-    workload: Workload, lake: Path, clock: Clock, table: str = "", **options: Any
+    workload: Workload,
+    lake: Path,
+    clock: Clock,
+    table: str = "",
+    truth: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
+    """Fit from the lake, or from a `table` in memory. `truth` checks the coefficients."""
     data = tables.frame(workload, lake, table) if table else str(lake)
+    return _timed_fit(workload, lake, data, clock, options, truth)
+
+
+def refit(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    import fastglm
+
+    with fastglm.dataset(str(lake)).cache() as data:
+        workload.fit(data)
+        return _timed_fit(workload, lake, data, clock, {})
+
+
+def fit_from_s3(
+    workload: Workload, lake: Path, clock: Clock, **options: Any
+) -> dict[str, Any]:
+    """Count the bytes fetched. The server shares this process, so there is no peak."""
+    import fastglm
+
+    with object_store.serve(lake) as bucket:
+        data = fastglm.dataset(bucket.url, storage_options=bucket.storage_options)
+        facts = _timed_fit(workload, lake, data, clock, options)
+    used = object_store.stored_bytes(lake, workload.columns)
+    return facts | {"fetched": sum(bucket.sent), "used": used, "peak": 0}
+
+
+def _timed_fit(
+    workload: Workload,
+    lake: Path,
+    data: Any,
+    clock: Clock,
+    options: dict[str, Any],
+    truth: bool = False,
+) -> dict[str, Any]:
     tasks, run = [], dask.threaded.get  # seen on local threads only
 
     def counted(graph: dict, *arguments: Any, **settings: Any) -> Any:
@@ -35,6 +73,9 @@ def fit(
             result.std_errors  # noqa: B018 - in case they are computed on demand
     facts = {name: getattr(result, name, None) for name in COUNTS}
     facts["tasks"] = sum(tasks) or None
+    if truth:
+        errors = (result.coef - true_model(workload).coefficients()) / result.std_errors
+        facts["truth"] = float(errors.abs().max(skipna=False))
     if workload.alphas:
         return facts | {"objective": _path_objectives(workload, lake, result.coef)}
     value = result.deviance
@@ -70,10 +111,10 @@ def estimator(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
     return {"objective": [objective.deviance(workload, y, mu)]}
 
 
-def predict(workload: Workload, lake: Path, clock: Clock) -> None:
+def predict(workload: Workload, lake: Path, clock: Clock, **options: Any) -> None:
     model = _fit_first_file(workload, lake)
     with tempfile.TemporaryDirectory() as scratch, clock:
-        model.predict_to(str(lake), f"{scratch}/scores")
+        model.predict_to(str(lake), f"{scratch}/scores", **options)
 
 
 def evaluate(workload: Workload, lake: Path, clock: Clock) -> None:

@@ -32,7 +32,9 @@ def deviance(
         return float(mean * (len(y) if weights is None else weights.sum()))
     if workload.family == "multinomial":
         return float(-2 * np.log(mu[np.arange(len(y)), y]).sum())
-    return float(-2 * (xlogy(y, mu) + xlogy(1 - y, 1 - mu)).sum())
+    # With weights, `y` is the share of events among that many rows of 0 or 1.
+    loglik = xlogy(y, mu) + xlogy(1 - y, 1 - mu)
+    return float(-2 * (loglik if weights is None else weights * loglik).sum())
 
 
 def ridge(workload: Workload, rows: int, slopes: np.ndarray) -> float:

@@ -22,6 +22,7 @@ from data_gen import Workload
 from data_gen.responses import MEANS
 
 OFFSET = " + offset(log(exposure))"
+SPLINE_KNOTS = 10  # as in the formula of `motor`
 GLUM_SCRIPT = """
 import sys, glum, pandas
 rows = pandas.read_parquet(sys.argv[1])
@@ -115,7 +116,41 @@ def _glum_inputs(workload: Workload, lake: Path) -> tuple:
         x = tables.matrix(table, workload.numbers)
     weights = table["w"].to_numpy() if workload.weights else None
     offset = np.log(table["exposure"].to_numpy()) if workload.exposure else None
-    return x, table["y"].to_numpy().astype(float), weights, offset
+    return x, table[workload.responses[0]].to_numpy().astype(float), weights, offset
+
+
+def glum_splines(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    """Fit glum's natural splines, with their knots where fastglm puts them."""
+    with clock:
+        x, y, _, offset = _glum_inputs(workload, lake)
+        terms = [_natural_spline(name, x[name].to_numpy()) for name in workload.numbers]
+        model = _glum_model(workload, {"formula": " + ".join(terms + workload.factors)})
+        model.fit(x, y, offset=offset)
+    mu = model.predict(x, offset=offset)
+    return {"objective": [objective.deviance(workload, y, mu)]}
+
+
+def _natural_spline(name: str, values: np.ndarray) -> str:
+    knots = np.unique(np.quantile(values, np.linspace(0, 1, SPLINE_KNOTS)))
+    return f"cr({name}, knots={knots[1:-1].tolist()}, constraints='center')"
+
+
+def glum_on_cells(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    """Count each cell's rows and events with DuckDB, and fit their shares with glum."""
+    import duckdb
+
+    predictors = workload.numbers + workload.factors
+    query = (
+        f"SELECT {', '.join(predictors)}, avg(y) AS share, count(*) AS trials "
+        "FROM read_parquet(?) GROUP BY ALL"
+    )
+    model = _glum_model(workload, {"gradient_tol": 1e-8})
+    with duckdb.connect() as connection, clock:
+        cells = connection.execute(query, [f"{lake}/*.parquet"]).df()
+        x = cells[predictors].astype(dict.fromkeys(workload.factors, "category"))
+        model.fit(x, cells.share, sample_weight=cells.trials)
+    value = objective.deviance(workload, cells.share, model.predict(x), cells.trials)
+    return {"objective": [value]}
 
 
 def glum_script(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
@@ -159,6 +194,23 @@ def pyfixest(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
         cluster = {"CRV1": workload.factors[0]}
         model = fepois(workload.formula, rows, cluster, copy_data=False, lean=True)
     return {"objective": [float(np.squeeze(model.deviance))]}
+
+
+def pyfixest_linear(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
+    from pyfixest import LsmrDemeaner, feols
+
+    cluster = {"CRV1": workload.factors[0]}
+    with clock:
+        rows = tables.read(workload, lake).to_pandas()
+        model = feols(
+            workload.formula,
+            rows,
+            cluster,
+            demeaner=LsmrDemeaner(),
+            copy_data=False,
+            store_data=False,
+        )
+    return {"objective": [float(np.sum(model.resid() ** 2))]}
 
 
 def spark(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:

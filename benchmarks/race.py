@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from dataclasses import replace
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import click
 import psutil
 
 from benchmarks import verdict
-from benchmarks.cases import CASES, TABLES, Case, Entrant
-from benchmarks.contender import measure, median
+from benchmarks.case import Case, Entrant
+from benchmarks.cases import CASES, TABLES
+from benchmarks.contender import measure, median, prepare
 
 RESULTS = Path(__file__).with_name("results.json")
 PACKAGES = (
@@ -31,17 +33,34 @@ SETTINGS = {"rows_scale": 1, "seed": 0, "memory": None}  # of the published resu
 @click.option("--lakes", type=Path, default="lakes", help="Absent ones are written.")
 @click.option("--results", type=Path, default=RESULTS, show_default=False)
 @click.option("--repeats", type=click.IntRange(1), default=3)
+@click.option("--peer-repeats", type=click.IntRange(1), help="Fewer, for slow peers.")
 @click.option("--rows-scale", type=click.FloatRange(0, min_open=True), default=1)
 @click.option("--seed", type=click.IntRange(0), default=0)
 @click.option("--memory", help="fastglm's budget, such as 256MB.")
 @click.option("--only", type=click.Choice(["fastglm", "peer"]), help="Run one side.")
 @click.option("--limit", default=900.0, help="Seconds allowed for one run.")
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Another checkout, whose fastglm runs side by side. Its times are not saved.",
+)
+@click.option("--prepare", "preparing", is_flag=True, help="Write the lakes, and stop.")
+@click.option(
+    "--merge",
+    "partial",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Copy the cases of this results file into --results, and stop.",
+)
 @click.option("--list", "listing", is_flag=True, help="Name the cases, and stop.")
 def main(
     names: tuple[str, ...],
     lakes: Path,
     results: Path,
     repeats: int,
+    peer_repeats: int | None,
+    baseline: Path | None,
+    preparing: bool,
+    partial: Path | None,
     only: str | None,
     limit: float,
     listing: bool,
@@ -58,6 +77,13 @@ def main(
         for table, cases in TABLES.items():
             click.echo(f"{table}: {' '.join(case.name for case in cases)}")
         return
+    if partial:
+        saved = json.loads(partial.read_text())
+        for key, record in saved.pop("cases").items():
+            merge(results, key, record, saved)
+        return
+    if baseline and not (baseline / "fastglm" / "__init__.py").exists():
+        raise click.UsageError(f"{baseline} is not a checkout of fastglm")
     suffix = "".join(
         f" {name}={value}"
         for name, value in settings.items()
@@ -65,9 +91,18 @@ def main(
     )
     sound = True
     for case in select(names or ("workloads",)):
-        fresh = run(entrants(case, only, **settings), lakes, repeats, limit)
-        record = merge(results, case.name + suffix, fresh)
+        roles = entrants(case, only, baseline, **settings)
+        if preparing:
+            for entrant in roles.values():
+                prepare(entrant, lakes)
+            continue
+        counts = dict.fromkeys(roles, repeats) | {"peer": peer_repeats or repeats}
+        fresh = run(roles, lakes, counts, limit)
+        old = fresh.pop("baseline", None)
+        record = merge(results, case.name + suffix, fresh, environment())
         row = verdict.cells(case, record)
+        if old:
+            row["baseline"] = verdict.against_baseline(case, record["fastglm"], old)
         click.echo(f"{case.name}{suffix}")
         for heading, text in list(row.items())[1:]:
             if text:
@@ -88,13 +123,20 @@ def select(names: tuple[str, ...]) -> list[Case]:
 
 
 def entrants(
-    case: Case, only: str | None, rows_scale: float, seed: int, memory: str | None
+    case: Case,
+    only: str | None,
+    baseline: Path | None,
+    rows_scale: float,
+    seed: int,
+    memory: str | None,
 ) -> dict[str, Entrant]:
     ours, roles = case.fastglm, {}
     if only != "peer":
         if memory and ours.runner == "jobs.fit":
             ours = replace(ours, options=ours.options | {"memory": memory})
         roles["fastglm"] = ours
+        if baseline:
+            roles["baseline"] = replace(ours, checkout=baseline)
     if only != "fastglm" and case.peer:
         roles["peer"] = case.peer
     if only != "fastglm" and case.floor:
@@ -103,33 +145,43 @@ def entrants(
 
 
 def run(
-    roles: dict[str, Entrant], lakes: Path, repeats: int, limit: float
+    roles: dict[str, Entrant], lakes: Path, repeats: dict[str, int], limit: float
 ) -> verdict.Record:
     """Alternate the contenders, so that a slow spell of the machine hits them all."""
     runs: dict[str, list[dict[str, Any]]] = {role: [] for role in roles}
-    for _ in range(repeats):
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    for turn in range(max(repeats.values())):
         for role, entrant in roles.items():
-            if not any("error" in earlier for earlier in runs[role]):
+            failed = any("error" in earlier for earlier in runs[role])
+            if turn < repeats[role] and not failed:
                 runs[role].append(measure(entrant, lakes, limit, runs[role]))
     return {
-        role: median(runs[role]) | {"rows": entrant.workload.rows}
+        role: median(runs[role]) | {"rows": entrant.workload.rows, "started": started}
         for role, entrant in roles.items()
     }
 
 
-def merge(path: Path, key: str, fresh: verdict.Record) -> verdict.Record:
-    """Add to the file, and return all that it now holds for the case."""
+def merge(
+    path: Path, key: str, fresh: verdict.Record, where: dict[str, Any]
+) -> verdict.Record:
+    """Add a case's runs and their `environment`; return all that the file has of it."""
     results = json.loads(path.read_text()) if path.exists() else {}
-    results["machine"] = machine()
-    for package in PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            results.setdefault("versions", {})[package] = metadata.version(package)
+    results["machine"] = where["machine"]
+    results.setdefault("versions", {}).update(where["versions"])
     record = results.setdefault("cases", {}).setdefault(key, {})
     record.update(fresh)
     draft = path.with_suffix(".draft")
     draft.write_text(json.dumps(results, indent=1) + "\n")
     draft.replace(path)
     return record
+
+
+def environment() -> dict[str, Any]:
+    versions = {}
+    for package in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {"machine": machine(), "versions": versions}
 
 
 def machine() -> str:

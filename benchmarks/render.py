@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from benchmarks import verdict
-from benchmarks.cases import TABLES, Case
+from benchmarks.case import Case
+from benchmarks.cases import TABLES
 from benchmarks.contender import ROOT
 from benchmarks.race import RESULTS
 
@@ -15,7 +16,10 @@ START, END = "<!-- results: start -->", "<!-- results: end -->"
 TITLES = {
     "workloads": "Against the fastest peer",
     "memory": "Within a memory budget",
-    "scaling": "Many files, and clusters",
+    "shapes": "Awkward shapes, within a 256 MB budget",
+    "reads": "Reading once",
+    "scaling": "Many files, clusters and growth",
+    "large": "The largest jobs",
     "start": "Cold start",
     "features": "Scoring, inference and summaries",
     "variants": "Other lakes, families and inputs",

@@ -1,12 +1,15 @@
 """Judging a case's measurements, and saying them in words."""
 
+from dataclasses import replace
 from typing import Any
 
-from benchmarks.cases import Case
+from benchmarks.case import Case
 
-Record = dict[str, dict[str, Any]]  # by role: fastglm, peer, decode
+Record = dict[str, dict[str, Any]]  # by role: fastglm, peer, decode, baseline
 SAME = 1.0  # a smaller gap leaves the whole coefficient vector within a standard error
 SHORT = 3.0  # a peer may stop this far above the optimum, which only flatters its time
+SLOWER = 1.1  # than the baseline, beyond which a case is flagged
+TRUTH = 5  # standard errors; of 300 sound estimates, one is further once in 6,000 fits
 
 
 def gap(case: Case, record: Record) -> float | None:
@@ -19,7 +22,9 @@ def gap(case: Case, record: Record) -> float | None:
 
 
 def agrees(case: Case, record: Record) -> bool:
-    return -SAME <= (gap(case, record) or 0) <= SHORT
+    """Whether the contenders reach one optimum, and it is near the truth where known."""
+    near_truth = record.get("fastglm", {}).get("truth", 0) <= TRUTH
+    return near_truth and -SAME <= (gap(case, record) or 0) <= SHORT
 
 
 def speed_up(record: Record) -> float | None:
@@ -45,8 +50,25 @@ def comparison(case: Case, record: Record) -> str:
     if ratio is None:
         return ""
     if case.slower or ratio < 1:
-        return f"{1 / ratio:.2f}x as long"
-    return f"{ratio:.1f}x as fast" if ratio >= 2 else f"{ratio:.2f}x as fast"
+        text = f"{1 / ratio:.2f}x as long"
+    else:
+        text = f"{ratio:.1f}x as fast" if ratio >= 2 else f"{ratio:.2f}x as fast"
+    together = record["fastglm"].get("started") == record["peer"].get("started")
+    return text if together else f"{text}, timed apart"
+
+
+def against_baseline(case: Case, ours: dict[str, Any], baseline: dict[str, Any]) -> str:
+    """The baseline's cost, and how this checkout's time and optimum compare with it."""
+    pair = {"fastglm": ours, "peer": baseline}
+    ratio, difference = speed_up(pair), gap(replace(case, same_optimum=True), pair)
+    if ratio is None:
+        return cost(baseline)
+    remarks = [cost(baseline), f"now {1 / ratio:.2f}x as long"]
+    if 1 / ratio > SLOWER:
+        remarks.append("SLOWER")
+    if abs(difference or 0) > SAME:
+        remarks.append(f"ANOTHER OPTIMUM (gap {difference:.2g})")
+    return "; ".join(remarks)
 
 
 def targets(case: Case, record: Record) -> str:
@@ -55,17 +77,32 @@ def targets(case: Case, record: Record) -> str:
     base = record.get("peer", {}).get("seconds") if case.peer else 0
     extra = ours["seconds"] - base if "seconds" in ours and base is not None else None
     more = " more" if case.peer else ""
-    checks = [
-        (case.faster, "{:g}x as fast", ratio and case.faster / ratio),
-        (case.slower, "{:g}x as long", ratio and 1 / ratio / (case.slower or 1)),
-        (case.extra, "{:g} s" + more, extra and extra / (case.extra or 1)),
-        (case.peak, "{:g} MB", ours.get("peak", 0) / 1e6 / (case.peak or 1)),
+    fetched = ours["fetched"] / ours["used"] if "fetched" in ours else None
+    megabytes = ours["peak"] / 1e6 if ours.get("peak") else None
+    limits = [  # the text, the most allowed, and what was measured
+        (
+            f"{case.faster:g}x as fast",
+            case.faster and 1 / case.faster,
+            ratio and 1 / ratio,
+        ),
+        (f"{case.slower:g}x as long", case.slower, ratio and 1 / ratio),
+        (f"{case.extra:g} s{more}", case.extra, extra),
+        (f"{case.peak:,g} MB", case.peak, megabytes),
+        (f"{case.fetched:g}x the used bytes", case.fetched, fetched),
     ]
+    limits = [limit for limit in limits if limit[1]]
+    if case.reads is not None:
+        limits.append((f"reads at most {case.reads}", case.reads, ours.get("reads")))
     return "; ".join(
-        f"{text.format(target)}: "
-        + ("not measured" if not used else "met" if used <= 1 else "**missed**")
-        for target, text, used in checks  # `used` is the share of the allowance
-        if target
+        f"{text}: "
+        + (
+            "not measured"
+            if found is None
+            else "met"
+            if found <= most
+            else "**missed**"
+        )
+        for text, most, found in limits
     )
 
 
@@ -74,8 +111,14 @@ def cells(case: Case, record: Record) -> dict[str, str]:
     ours, theirs = record.get("fastglm", {}), record.get("peer", {})
     counts = [ours.get(name) for name in ("passes", "hessian_passes", "reads")]
     difference = gap(case, record)
-    flag = ", the peer stops short" * ((difference or 0) > SAME)
+    flag = ", the peer stops short" if (difference or 0) > SAME else ""
     flag = flag if agrees(case, record) else " **differs**"
+    passes = " / ".join("-" if n is None else str(n) for n in counts)
+    fetched = truth = ""
+    if "fetched" in ours:
+        fetched = f"{ours['fetched'] / 1e6:.1f} / {ours['used'] / 1e6:.1f} MB"
+    if "truth" in ours:
+        truth = f"{ours['truth']:.1f} standard errors{flag}"
     return {
         "case": f"`{case.name}`",
         "what": case.about,
@@ -85,8 +128,8 @@ def cells(case: Case, record: Record) -> dict[str, str]:
         "result": comparison(case, record),
         "target": targets(case, record),
         "one decode": cost(record.get("decode", {}), peak=False),
-        "passes / Hessians / reads": (
-            " / ".join("-" if n is None else str(n) for n in counts) * any(counts)
-        ),
+        "passes / Hessians / reads": passes if any(counts) else "",
+        "fetched / used columns": fetched,
+        "furthest from the truth": truth,
         "objective gap": "" if difference is None else f"{difference:.1g}{flag}",
     }

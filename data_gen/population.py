@@ -13,6 +13,7 @@ from data_gen.workloads import Workload
 
 BLOCK_ROWS = 62_500  # each block has its own seed, so the layout changes no row
 CORRELATION = 0.7
+COMMON_IDS = 100  # the values of `id` that repeat
 FAMILIES = (*DRAWS, "multinomial", "dirichlet")
 DTYPES = ("float64", "float32", "int32")
 
@@ -164,6 +165,14 @@ class Population(TrueModel):
             columns["group"] = self.groups.take(
                 rng.integers(workload.groups, size=rows)
             )
+        if workload.rare_ids:
+            common = rng.integers(COMMON_IDS, size=rows)
+            unique = COMMON_IDS + start + np.arange(rows)
+            ids = np.where(rng.random(rows) < workload.rare_ids, unique, common)
+            columns["id"] = pa.array(ids).cast(pa.string())
+        if workload.note_bytes:
+            filler = ("no claim " * workload.note_bytes)[: workload.note_bytes]
+            columns["note"] = pa.array(f"{start + at} {filler}" for at in range(rows))
         return pa.table(columns | extras)
 
     def _responses(self, rng: np.random.Generator, eta: np.ndarray) -> list:

@@ -58,6 +58,8 @@ class Workload:
     weights: bool = option(False, "Add prior weights, `w`.")
     clusters: int = option(0, "Add `policy_id`, drawn evenly from this many values.")
     groups: int = option(0, "Add the text `group`, drawn evenly from this many.")
+    rare_ids: float = option(0.0, "Add the text `id`, unique in this share of rows.")
+    note_bytes: int = option(0, "Add the text `note`, unique and about this long.")
     sort_by: str = option("", "Sort by this column. It holds all the rows in memory.")
     file_rows: int = option(500_000, "Rows in each Parquet file.")
     row_group_rows: int = option(2**20, "Rows in a row group, which is held whole.")

@@ -1,7 +1,7 @@
 """Time, peak memory and counts of work for each case.
 
 FASTGLM_BENCH_SIZE is a share of the full rows, or `smoke`: few rows, one run, and
-beyond the ten workloads only one case for each kind of job. FASTGLM_BENCH_LAKES is
+beyond the main workloads only one case for each kind of job. FASTGLM_BENCH_LAKES is
 where the lakes are kept.
 """
 
@@ -9,7 +9,8 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks.cases import TABLES, Case
+from benchmarks.case import Case
+from benchmarks.cases import TABLES
 from benchmarks.contender import ROOT, measure, median
 
 SIZE = os.environ.get("FASTGLM_BENCH_SIZE", "1")
@@ -25,6 +26,8 @@ def _cases() -> dict[str, Case]:
         for case in cases:
             job, brief = case.fastglm, SIZE == "smoke" and table != "workloads"
             kind = (job.runner, job.workers, "memory" in job.options)
+            if table == "large":  # minutes for each commit, and nothing new
+                continue
             kinds.setdefault(kind if brief else repr(job), case)
     return {case.name: case for case in kinds.values()}
 
@@ -45,7 +48,10 @@ def _tracker(fact: str, unit: str):
         result = json.loads(saved.read_text())
         if "error" in result:
             raise RuntimeError(f"{name}: {result['error']}")
-        return result.get(fact) or float("nan")  # asv shows NaN as "n/a"
+        value = result.get(fact)
+        if value is None or (fact == "peak" and not value):
+            return float("nan")  # which asv shows as "n/a"
+        return value
 
     track.__name__, track.unit = f"track_{fact}", unit
     return track
@@ -66,3 +72,4 @@ class Cases:
     track_hessian_passes = _tracker("hessian_passes", "passes")
     track_reads = _tracker("reads", "reads")
     track_tasks = _tracker("tasks", "tasks")
+    track_fetched = _tracker("fetched", "bytes")

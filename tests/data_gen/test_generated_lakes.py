@@ -137,6 +137,11 @@ def test_variants_change_what_they_name():
     assert rows[["x0", "f0"]].isna().mean().tolist() == pytest.approx([0.1] * 2, 0.1)
     assert rows.x0.dtype == "float32"
     assert (rows.policy_id.nunique(), rows.group.nunique()) == (50, 20)
+    texts = frame(replace(TINY, rare_ids=0.9, note_bytes=200))
+    assert (texts.id.value_counts() > 1).sum() == 100
+    assert texts.id.nunique() == pytest.approx(0.9 * len(texts), rel=0.02)
+    assert texts.note.is_unique
+    assert texts.note.str.len().between(200, 210).all()
     nested = frame(replace(TINY, levels=(2, 6, 30), nested=True))
     assert nested.groupby("f2").f1.nunique().max() == 1
     assert nested.groupby("f1").f0.nunique().max() == 1
