@@ -47,7 +47,7 @@ class Stretch:
 
 
 class _Sum(NamedTuple):
-    """Of a column's numbers in a block: the last with its row, and all the others."""
+    """A column's last number in a block, with its row, and a summary of them all."""
 
     name: str
     row: int
@@ -55,12 +55,6 @@ class _Sum(NamedTuple):
     total: float
     summands: int
     largest: float
-
-
-class _Finding(NamedTuple):
-    stretch: Stretch
-    evidence: dict[str, Evidence]
-    sums: list[_Sum]
 
 
 def survey(
@@ -72,13 +66,12 @@ def survey(
     extent that reads cleanly proves that the next starts with a row. If one does not,
     its file is read whole, which also gives a real fault its line number.
     """
-
     from fastglm.engine.spill import SpillFile
 
-    def examine(task: tuple[int, range | None]) -> _Finding | None:
+    def examine(task: tuple[int, range | None]) -> Any:
         (number, extent), header = task, headers[task[0]]
         stretch = Stretch(header, extent, Span(header.file.name, number, 0, 0))
-        own = {column.name: column.blank() for column in evidence}
+        own = {column.name: replace(column, seen={}) for column in evidence}
         kept: Any = SpillFile((), MEMORY_BYTES / len(tasks))
         sums: list[_Sum] = []
         try:
@@ -96,7 +89,7 @@ def survey(
             if extent is None:
                 raise
             return None
-        return _Finding(replace(stretch, kept=kept), own, sums)
+        return replace(stretch, kept=kept), own, sums
 
     size = sum(h.file.size for h in headers.values()) // (CHUNKS_PER_THREAD * threads)
     tasks = [(n, e) for n in headers for e in csv_file.extents(headers[n], size)]
@@ -107,7 +100,9 @@ def survey(
             findings = [examine((number, None))]
         for stretch, found, more in filter(None, findings):
             for column in evidence:
-                column.extend(found[column.name], start)
+                for form, example in found[column.name].seen.items():
+                    example = example._replace(row=start + example.row)
+                    column.seen.setdefault(form, example)
             sums += [block._replace(row=start + block.row) for block in more]
             if stretch.span.rows:
                 yield replace(stretch, span=stretch.span._replace(start=start))
@@ -121,9 +116,9 @@ def _sum(column: Evidence, cells: pa.Array, start: int) -> _Sum | None:
     values = numbers(ColumnType(pa.float64()).parse(cells))
     if not len(rows := np.flatnonzero(np.isfinite(values))):
         return None
-    above, last = values[rows[:-1]], float(values[rows[-1]])
-    others = above.sum(), int(np.count_nonzero(above)), np.abs(above).max(initial=0)
-    return _Sum(column.name, start + rows[-1], last, *others)
+    values = values[rows]
+    summary = values.sum(), int(np.count_nonzero(values)), np.abs(values).max()
+    return _Sum(column.name, start + rows[-1], values[-1], *summary)
 
 
 def _refuse_totals(file: str, sums: list[_Sum], files: int) -> None:
@@ -135,13 +130,12 @@ def _refuse_totals(file: str, sums: list[_Sum], files: int) -> None:
     end, summands, matches = max((block.row for block in sums), default=0), 0, {}
     for final in (block for block in sums if block.row == end and block.last):
         blocks = [block for block in sums if block.name == final.name]
-        above = [block.last for block in blocks[:-1]]
-        count = sum(block.summands for block in blocks) + int(np.count_nonzero(above))
+        count = sum(block.summands for block in blocks) - 1
         unit = 10.0 ** -len(f"{final.last:.12g}".partition(".")[2])
         rounding = min(unit * math.sqrt(count), _MOST_ROUNDING * abs(final.last))
-        if abs(sum(b.total for b in blocks) + sum(above) - final.last) <= rounding:
-            largest = max([*map(abs, above), *(block.largest for block in blocks)])
-            matches[final.name], summands = abs(final.last) > largest, summands + count
+        if abs(sum(block.total for block in blocks) - 2 * final.last) <= rounding:
+            is_largest = all(block.largest <= abs(final.last) for block in blocks)
+            matches[final.name], summands = is_largest, summands + count
     is_long = summands >= _LEAST_SUMMANDS * (1 + 2 * math.log10(files))
     if is_long and (len(matches) > 1 or any(matches.values())):
         raise DataError(

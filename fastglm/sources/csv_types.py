@@ -1,6 +1,6 @@
 """The type of a CSV column, decided from all of its values."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -53,8 +53,6 @@ _DATE_FORMATS = [
     )
     for clock in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 ]
-# Distinct values that a column remembers, so that its levels are matched only once.
-_MOST_KNOWN = 2_048
 
 
 class ColumnType(NamedTuple):
@@ -103,12 +101,11 @@ class Example(NamedTuple):
         return f"{self.value[:40]!r} ({self.file}, row {self.row})"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evidence:
-    """The forms that a column's values take, with an example of each.
+    """What is known of a column. `decimal` and `date_format` are the user's.
 
-    `decimal` and `date_format` are the user's. `formats` are those of the dates that
-    read every value so far.
+    `seen` has an example of each form and trait, and of what each date format misreads.
     """
 
     name: str
@@ -117,24 +114,17 @@ class Evidence:
     decimal: str | None
     date_format: str | None
     seen: dict[str, Example] = field(default_factory=dict)
-    formats: list[str] | None = None
-    known: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
 
     @property
     def forms(self) -> set[str]:
         return self.seen.keys() & _FORMS.keys()
 
-    def blank(self) -> "Evidence":
-        """The same column, before any of its values is seen."""
-        return replace(self, seen={}, formats=None)
-
-    def extend(self, later: "Evidence", start: int) -> None:
-        """Take in the evidence of later rows, which were counted from `start`."""
-        for form, example in later.seen.items():
-            self.seen.setdefault(form, example._replace(row=start + example.row))
-        if later.formats is not None:
-            earlier = later.formats if self.formats is None else self.formats
-            self.formats = [format_ for format_ in earlier if format_ in later.formats]
+    @property
+    def formats(self) -> list[str]:
+        """The date formats that read every value so far."""
+        usual = _DATE_FORMATS if self.forms == {"other date"} else []
+        tried = [self.date_format] if self.date_format else usual
+        return [format_ for format_ in tried if format_ not in self.seen]
 
     def add(self, texts: pa.Array, span: Span, delimiter: str) -> pa.Array:
         """Take in some values, and return them, as numbers if that loses nothing."""
@@ -171,16 +161,10 @@ class Evidence:
                 example = Example(values[0].as_py(), span.name, span.start + row + 1)
                 self.seen[form] = example
 
-        new = texts.unique()
-        new = new.filter(pc.invert(pc.is_in(new, self.known)))
-        if len(self.known) < _MOST_KNOWN:
-            self.known = pa.concat_arrays([self.known, new[:_MOST_KNOWN]])
-        if not len(new) or not len(new := _cleaned(new).drop_null()):
-            return
+        left = new = _cleaned(texts.unique()).drop_null()
         # The forms that this file's delimiter, or the user's decimal mark, rule out.
         decimal = self.decimal or {",": ".", ";": ","}.get(delimiter)
         ruled_out = {".": {*_COMMAS, "grouped point"}, None: {"grouped point"}}
-        left = new
         for form, pattern in _FORMS.items():
             if len(left) and form not in ruled_out.get(decimal, ()):
                 matches = pc.match_substring_regex(left, f"^({pattern})$")
@@ -191,29 +175,26 @@ class Evidence:
                     if _cast(digits := pc.utf8_ltrim(long, "+"), pa.int64()) is None:
                         is_long = _cast(digits, pa.uint64()) is None
                         note("long" if is_long else "unsigned", long)
-        for trait in _TRAITS.keys() - self.seen.keys():
-            note(trait, new.filter(pc.match_substring_regex(new, _TRAITS[trait])))
-        if self.formats is None:
-            usual = _DATE_FORMATS if "other date" in self.seen else []
-            self.formats = [self.date_format] if self.date_format else usual
-        for values in (new[:1], new):  # most formats fail on any one value
-            times = {f: pc.strptime(values, f, "us", True) for f in self.formats}
-            self.formats = [f for f in times if not times[f].null_count]
-        if len(self.formats) > 1:
-            note(
-                "swappable", new.filter(pc.not_equal(*map(times.get, self.formats[:2])))
-            )
+        if self.forms != {"text"} or self.date_format:
+            for trait in _TRAITS.keys() - self.seen.keys():
+                note(trait, new.filter(pc.match_substring_regex(new, _TRAITS[trait])))
+        times = {f: pc.strptime(new, f, "us", error_is_null=True) for f in self.formats}
+        for format_ in times:
+            note(format_, new.filter(times[format_].is_null()))
+        if len(rivals := [times[format_] for format_ in self.formats]) > 1:
+            note("swappable", new.filter(pc.not_equal(*rivals[:2])))
 
     def decide(self, is_term: bool, is_compared: bool, has_commas: bool) -> ColumnType:
         """The type, or an error if the column is ambiguous or of mixed kinds.
 
         `has_commas` says that some column shows the decimal mark to be a comma.
         """
-        forms, seen, formats = self.forms, self.seen, self.formats or []
-        is_unclear = "short year" in seen or (len(formats) > 1 and "swappable" in seen)
+        forms, seen, formats = self.forms, self.seen, self.formats
+        if "short year" in seen:  # %Y would read 24 as the year 24
+            formats = [format_ for format_ in formats if "%Y" not in format_]
         if self.fitted == "text" or not forms:
             return ColumnType(pa.string() if self.fitted == "text" else pa.null())
-        if formats and (self.date_format or not is_unclear):
+        if len(formats) == 1 or (formats and "swappable" not in seen):
             time = pa.timestamp("us", "UTC" if "%z" in formats[0] else None)
             has_clock = any(code in formats[0] for code in ("%H", "%I", "%T", "%R"))
             return ColumnType(time if has_clock else pa.date32(), formats[0])
@@ -240,11 +221,11 @@ class Evidence:
         too_long = "long" in seen or {"negative", "unsigned"} <= seen.keys()
         marks = [form for form in seen if form in _POINTS | _COMMAS]
         commas = has_commas or self.decimal == "," or "comma" in forms
-        is_mixed = forms & _POINTS and (forms & _COMMAS or self.decimal == ",")
-        is_unclear = marks and "point" not in forms and not (commas and forms & _COMMAS)
-        if may_be_text and (too_long or is_mixed or is_unclear or "spelled" in seen):
+        expected = _COMMAS if commas else _POINTS if "point" in forms else set()
+        is_unclear = not expected.issuperset(marks)
+        if may_be_text and (too_long or is_unclear or "spelled" in seen):
             return pa.string()
-        if is_mixed or is_unclear:
+        if is_unclear:
             raise DataError(
                 f"Column {self.name!r} holds {' and '.join(str(seen[m]) for m in marks)}"
                 ", where a mark may be for decimals or for thousands. Save it with one "
