@@ -1,14 +1,15 @@
 """Opening CSV files, whose types hold for every row of them all."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import pyarrow as pa
 
-from fastglm.errors import DataError
-from fastglm.sources import csv_file, partitions
+from fastglm.sources import partitions
 from fastglm.sources.chunks import Batch, SelfContained, Source, chunk_count, even_runs
-from fastglm.sources.csv_survey import Stretch, survey
+from fastglm.sources.csv_file import Header, read_header
+from fastglm.sources.csv_survey import Stretch, refuse_totals, survey
 from fastglm.sources.csv_types import ColumnType, Evidence
 from fastglm.sources.layout import (
     BatchSchema,
@@ -42,20 +43,12 @@ class CsvChunk(SelfContained):
             span = stretch.span._replace(rows=0)
             for cells, rows in stretch.blocks([*{**self.computed, **self.copied}]):
                 span = span._replace(start=span.start + span.rows, rows=rows)
-                arrays = {name: repeated(value, rows) for name, value in keys.items()}
-                copies = arrays | _parse(cells, self.copied, span.name)
-                arrays |= _parse(cells, self.computed, span.name)
+                folders = {name: repeated(value, rows) for name, value in keys.items()}
+                arrays, copies = (
+                    folders | {n: types[n].parse(cells[n]) for n in cells if n in types}
+                    for types in (self.computed, self.copied)
+                )
                 yield self.layout.piece(arrays, span, copies)
-
-
-def _parse(cells: dict[str, pa.Array], types: _Types, file: str) -> dict[str, pa.Array]:
-    arrays = {}
-    for name in cells.keys() & types.keys():
-        try:
-            arrays[name] = types[name].parse(cells[name])
-        except pa.ArrowInvalid as error:
-            raise DataError(f"Correct column {name!r} in {file}: {error}.") from None
-    return arrays
 
 
 def open_csv(
@@ -87,14 +80,11 @@ def open_csv(
     return request.source(layout, chunks, sum(sizes), (f.url for f in files), identity)
 
 
-def _header(
-    file: File, request: Request, keys: Mapping[str, object]
-) -> csv_file.Header:
+def _header(file: File, request: Request, keys: Collection[str]) -> Header:
     """A file's header, with the needed columns spelled as the request spells them."""
-    header = csv_file.read_header(file, request.csv)
-    asked = {
-        v: k for k, v in spellings(request.needed, header.names, file.name).items()
-    }
+    header = read_header(file, request.csv)
+    stored = spellings(request.needed, header.names, file.name)
+    asked = dict(zip(stored.values(), stored, strict=True))
     names = tuple(asked.get(name, name) for name in header.names)
     refuse_repeated_names(names, request.needed, file.name)
     if not asked:  # if this is not the header, the file's rows would all seem missing
@@ -107,7 +97,7 @@ def _header(
 
 
 def _typed(
-    headers: Mapping[int, csv_file.Header], request: Request
+    headers: Mapping[int, Header], request: Request
 ) -> tuple[list[Stretch], _Types, _Types]:
     """Read the files: their stretches, and the computed and the copied columns' types."""
     selection, kinds = request.selection, request.kinds
@@ -116,11 +106,8 @@ def _typed(
     labels = request.labels | quoted | unshown
     options = request.csv.get("decimal"), request.csv.get("date_format")
     evidence = {
-        n: Evidence(n, True, None, *options)
-        if n in request.verbatim
-        else Evidence(n, n in labels, kinds.get(n), *options)
-        for n in request.needed
-    }
+        n: Evidence(n, n in labels, kinds.get(n), *options) for n in request.needed
+    } | {n: Evidence(n, True, None, *options) for n in request.verbatim}
     stretches = list(survey(headers, [*evidence.values()], request.threads))
     has_commas = any("comma" in e.seen and not e.is_label for e in evidence.values())
     computed = {
@@ -130,4 +117,6 @@ def _typed(
         for n in request.computed
     }
     copied = {n: evidence[n].decide(False, False, has_commas) for n in request.verbatim}
+    for _, own in groupby(stretches, lambda stretch: stretch.span.number):
+        refuse_totals([*own], computed, len(headers))
     return stretches, computed, copied

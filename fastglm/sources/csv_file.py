@@ -4,11 +4,10 @@ import codecs
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
-from statistics import median
+from statistics import median, multimode
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -80,15 +79,13 @@ def read_header(file: File, options: Mapping[str, Any] = {}) -> Header:
     skipped = options.get("skip_rows", int(bool(declared)))
     lines = io.StringIO(text, newline="").readlines()
     delimiters = options.get("delimiter") or (declared[1] if declared else ",\t;|")
-    tables = {d: _table(lines[skipped:], d, "skip_rows" in options) for d in delimiters}
-    delimiter = max(tables, key=lambda d: tables[d][0])
-    _, above, names = tables[delimiter]
+    tables = [_table(lines[skipped:], d, "skip_rows" in options) for d in delimiters]
+    (_, above, names), delimiter = max(zip(tables, delimiters), key=lambda t: t[0][0])
     if not names:
         raise DataError(f"{file.name} is empty, or has no header in its first 256 KB.")
     if re.search("[\0\ufffd]", "".join(names)):
         raise _failure(file, UnicodeError())
     is_quoted = lines[skipped + above].startswith('"')
-    encoding = encoding.removesuffix("-sig")
     return Header(file, tuple(names), skipped + above, delimiter, encoding, is_quoted)
 
 
@@ -109,8 +106,7 @@ def _table(
     if not rows:
         return (), 0, []
     body = list(rows.values())[(len(rows) - 1) // 2 :]
-    widths = Counter(map(len, body))
-    width = max(widths, key=lambda n: (widths[n], n))
+    width = max(multimode(map(len, body)))
     filled = {line: sum(map(bool, row)) for line, row in rows.items()}
     usual = max(median(sum(map(bool, row)) for row in body), 2)
     regular = [line for line, row in rows.items() if len(row) == width]
@@ -130,10 +126,9 @@ def text_batches(
     `extent` is a range of bytes. One that ends inside a row is a `DataError`.
     """
     file, names = header.file, [name for name in names if name in header.names]
-    places = [str(header.names.index(name)) for name in names]
+    places = {name: str(header.names.index(name)) for name in names}
     last = str(len(header.names) - 1)
-    types = dict.fromkeys(places, pa.string())
-    types.setdefault(last, pa.binary())
+    types = {last: pa.binary()} | dict.fromkeys(places.values(), pa.string())
     has_header = not (extent and extent.start)
     reading = pacsv.ReadOptions(
         column_names=[str(place) for place in range(len(header.names))],
@@ -156,16 +151,15 @@ def text_batches(
         strings_can_be_null=True,
         quoted_strings_can_be_null=False,
     )
-    cell = b""
+    cell, options = b"", (reading, parsing, converting)
     try:
-        stream = _stream(file, extent)
-        with pacsv.open_csv(stream, reading, parsing, converting) as tables:
+        with pacsv.open_csv(_stream(file, extent), *options) as tables:
             for table in tables:
                 if has_header and table.num_rows:
                     table, has_header = table.slice(1), False
                 if table.num_rows:
                     cell = table[last][-1].cast(pa.binary()).as_py() or b""
-                    yield dict(zip(names, table.columns)), table.num_rows
+                    yield {name: table[places[name]] for name in names}, table.num_rows
     except _ERRORS as error:
         raise _failure(file, error) from None
     # Arrow ends an open quote with its input, so the last cell may hide many rows.

@@ -36,7 +36,7 @@ _FORMS = {
     "text": "(?s:.*)",
 }
 _POINTS, _COMMAS = {"point", "grouped point"}, {"comma", "grouped comma"}
-NUMBER_FORMS = {"integer", "exponent", *_POINTS, *_COMMAS}
+_NUMBERS = {"integer", "exponent", *_POINTS, *_COMMAS}
 # Traits of values that bear on their type. As codes, 1.10 is not 1.1, nor 1E3 1000.
 _TRAITS = {
     "negative": "^-",
@@ -58,6 +58,7 @@ _DATE_FORMATS = [
 class ColumnType(NamedTuple):
     """A type that holds all of a column's values, and the format of its dates."""
 
+    name: str
     type: pa.DataType
     date_format: str | None = None
 
@@ -72,7 +73,10 @@ class ColumnType(NamedTuple):
             cells = pc.strptime(cells, self.date_format, "us")
         elif self.type in (pa.float64(), pa.int64(), pa.uint64()):
             cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
-        return cells.cast(self.type)
+        try:
+            return cells.cast(self.type)
+        except pa.ArrowInvalid as error:  # such as 2024-02-31
+            raise DataError(f"Correct the CSV column {self.name!r}: {error}.") from None
 
 
 def _cleaned(texts: pa.Array, is_text: bool = False) -> pa.Array:
@@ -139,7 +143,7 @@ class Evidence:
     def _usual_numbers(self, texts: pa.Array) -> pa.Array | None:
         """The numbers, if it is quick to see that they cannot change the type."""
         seen = self.seen
-        if self.formats or not self.forms <= NUMBER_FORMS:
+        if self.formats or not self.forms <= _NUMBERS:
             return None
         if seen.keys() & {"point", "comma"} and not self.is_label:
             if "comma" in seen and not pc.match_substring(texts, ".").true_count:
@@ -189,48 +193,45 @@ class Evidence:
 
         `has_commas` says that some column shows the decimal mark to be a comma.
         """
-        forms, seen, formats = self.forms, self.seen, self.formats
-        if "short year" in seen:  # %Y would read 24 as the year 24
+        formats = self.formats if self.forms and self.fitted != "text" else []
+        if "short year" in self.seen:  # %Y would read 24 as the year 24
             formats = [format_ for format_ in formats if "%Y" not in format_]
-        if self.fitted == "text" or not forms:
-            return ColumnType(pa.string() if self.fitted == "text" else pa.null())
-        if len(formats) == 1 or (formats and "swappable" not in seen):
+        if len(formats) == 1 or (formats and "swappable" not in self.seen):
             time = pa.timestamp("us", "UTC" if "%z" in formats[0] else None)
             has_clock = any(code in formats[0] for code in ("%H", "%I", "%T", "%R"))
-            return ColumnType(time if has_clock else pa.date32(), formats[0])
-        unit = "ns" if "nanoseconds" in seen else "us"
-        if forms == {"boolean"}:
-            return ColumnType(pa.bool_())
-        if forms == {"zoned"}:
-            return ColumnType(pa.timestamp(unit, "UTC"))
-        if forms <= {"date", "clock"}:
-            return ColumnType(pa.timestamp(unit) if "clock" in forms else pa.date32())
-        may_be_text = self.is_label and self.fitted is None
-        if forms <= NUMBER_FORMS:
-            return ColumnType(self._number_type(may_be_text, is_term, has_commas))
-        if may_be_text and not (is_compared and forms == {"other date"}):
-            return ColumnType(pa.string())
-        if forms <= {"text", "boolean"} and self.fitted is None:
-            return ColumnType(pa.string())
-        raise self._refusal()
+            return ColumnType(self.name, time if has_clock else pa.date32(), formats[0])
+        forms, is_code = self.forms, self.is_label and self.fitted is None
+        is_words = forms <= {"text", "boolean"} and self.fitted is None
+        unit = "ns" if "nanoseconds" in self.seen else "us"
+        if self.fitted == "text" or not forms:
+            kind = pa.string() if self.fitted == "text" else pa.null()
+        elif forms == {"boolean"}:
+            kind = pa.bool_()
+        elif forms == {"zoned"} or forms <= {"date", "clock"}:
+            time = pa.timestamp(unit, "UTC" if "zoned" in forms else None)
+            kind = pa.date32() if forms == {"date"} else time
+        elif forms <= _NUMBERS:
+            kind = self._numeric(is_code, is_term, has_commas)
+        elif is_words or (is_code and not (is_compared and forms == {"other date"})):
+            kind = pa.string()
+        else:
+            raise self._refusal()
+        return ColumnType(self.name, kind)
 
-    def _number_type(
-        self, may_be_text: bool, is_term: bool, has_commas: bool
-    ) -> pa.DataType:
+    def _numeric(self, is_code: bool, is_term: bool, has_commas: bool) -> pa.DataType:
         forms, seen = self.forms, self.seen
         too_long = "long" in seen or {"negative", "unsigned"} <= seen.keys()
         marks = [form for form in seen if form in _POINTS | _COMMAS]
         commas = has_commas or self.decimal == "," or "comma" in forms
         expected = _COMMAS if commas else _POINTS if "point" in forms else set()
         is_unclear = not expected.issuperset(marks)
-        if may_be_text and (too_long or is_unclear or "spelled" in seen):
+        if is_code and (too_long or is_unclear or "spelled" in seen):
             return pa.string()
         if is_unclear:
+            examples = " and ".join(str(seen[mark]) for mark in marks)
             raise DataError(
-                f"Column {self.name!r} holds {' and '.join(str(seen[m]) for m in marks)}"
-                ", where a mark may be for decimals or for thousands. Save it with one "
-                'decimal mark and none for thousands, and give csv={"decimal": "."} or '
-                'csv={"decimal": ","}.'
+                f"Column {self.name!r} holds {examples}, which may mark thousands. Use "
+                'only a decimal mark: csv={"decimal": "."} or csv={"decimal": ","}.'
             )
         if "padded" in seen and forms == {"integer"} and is_term and not self.fitted:
             raise DataError(
@@ -244,24 +245,17 @@ class Evidence:
 
     def _refusal(self) -> DataError:
         seen, forms = self.seen, [form for form in self.seen if form in _FORMS]
-        odd = [f for f in forms[1:] if not {f, forms[0]} <= NUMBER_FORMS]
+        odd = [f for f in forms[1:] if not {f, forms[0]} <= _NUMBERS]
+        held, advice = f"{seen[forms[0]]}", "Correct or empty the odd cells"
         if forms == ["other date"]:
-            problem = (
-                f"{seen.get('swappable', seen['other date'])}, and no one order of day, "
-                "month and year is certain for all its dates. Give that order, as in "
-                'csv={"date_format": "%d/%m/%Y"}'
-            )
+            held = f"{seen.get('swappable', held)}, and its dates have no one reading"
+            advice = 'Give their format, as in csv={"date_format": "%d/%m/%Y"}'
         elif "formatted" in forms:
-            problem = (
-                f"{seen['formatted']}, which is not a plain number or date. Save "
-                "numbers as 1234.5, without units or marks for thousands. For 1234,5 "
-                'give csv={"decimal": ","}'
-            )
+            held = f"{seen['formatted']}, which is not a plain number or date"
+            advice = 'Write 1234.5, with no unit, or 1234,5 with csv={"decimal": ","}'
         elif odd:
-            problem = f"both {seen[forms[0]]} and {seen[odd[0]]}. Correct or empty the "
-            problem += "cells of the wrong kind"
+            held = f"both {held} and {seen[odd[0]]}"
         else:
-            problem = f"{seen[forms[0]]}, but was of kind {self.fitted} in the fit. "
-            problem += "Correct or empty that cell"
+            held = f"{held}, but was of kind {self.fitted} in the fit"
         factor = "" if self.fitted else f", or write C({self.name}) if it is a factor"
-        return DataError(f"Column {self.name!r} holds {problem}{factor}.")
+        return DataError(f"Column {self.name!r} holds {held}. {advice}{factor}.")

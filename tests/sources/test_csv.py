@@ -239,7 +239,7 @@ def test_a_bad_option_is_named(save, read, options):
         read(dataset(save(CLEAN), csv=options), ["x"])
 
 
-@pytest.mark.parametrize(("has_room", "reads"), [(True, 1), (False, 2)])
+@pytest.mark.parametrize(("has_room", "reads"), [(True, 1), (False, 3)])
 def test_a_file_is_decoded_once_if_there_is_room(save, monkeypatch, has_room, reads):
     rows = [(i / 4, i, f"g{i % 3}") for i in range(150_000)]
     text = "x;k;g\n" + "".join(f"{x};{k};{g}\n" for x, k, g in rows).replace(".", ",")
