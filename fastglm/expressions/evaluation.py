@@ -165,6 +165,8 @@ def _converted(name: str, array: pa.Array) -> pa.Array:
     kind, target = _CONVERSIONS[name]
     if kind_of(array.type) == kind:
         return array
+    if pa.types.is_floating(array.type):  # NaN is missing
+        array = wrap(values(array), present(array))
     try:
         return array.cast(target)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

@@ -37,8 +37,8 @@ _SIGNATURES: dict[str, tuple[tuple[Kind, ...], Kind]] = {
     "nfc": (("text",), "text"),
     "rank": (("text",), "integer"),
     "as_number": (("text", *_NUMERIC), "number"),
-    "as_integer": (("text", "boolean", "integer"), "integer"),
-    "as_boolean": (("text", "boolean"), "boolean"),
+    "as_integer": (("text", *_NUMERIC), "integer"),
+    "as_boolean": (("text", *_NUMERIC), "boolean"),
     "as_time": (("text", "time"), "time"),
 }
 

@@ -208,11 +208,12 @@ class _Printer:
         return (exp.and_ if name == "and" else exp.or_)(*nodes)
 
     def _converted(self, expr: Expr, kind: Kind) -> Node:
-        if known_kind(expr, self.kinds) != "text":
+        own = known_kind(expr, self.kinds)
+        if own in (kind, None) or (kind == "number" and own != "text"):
             return self.typed(expr, kind)
         types = {"number": "DOUBLE", "integer": "BIGINT", "boolean": "BOOLEAN"}
         to = types.get(kind, sql_times.clock_type(self.dialect))
-        return cast_to(self.typed(expr, "text"), to)
+        return cast_to(self.typed(expr, own), to)
 
     def _seconds(self, expr: Expr) -> Node:
         """The seconds of a duration, or of a time since 1970, as a DOUBLE."""
