@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from fastglm.expressions import Kind
+from fastglm.expressions import ColumnType, Kind
 
 LONE_CHUNK_ROWS = 50_000
 CHUNKS_PER_THREAD = 4
@@ -85,7 +85,10 @@ class SelfContained:
 
 @dataclass(frozen=True)
 class Source:
-    """An input, opened for some of its columns. `zones` are those of its timestamps."""
+    """An input, opened for some of its columns. `zones` are those of its timestamps.
+
+    It is `costly` if reading it again takes much longer than reading a local copy.
+    """
 
     chunks: tuple[Chunk, ...] = field(repr=False)
     kinds: dict[str, Kind]
@@ -95,6 +98,8 @@ class Source:
     name: str
     kept_schema: pa.Schema = field(repr=False)
     zones: dict[str, str] = field(default_factory=dict)
+    types: dict[str, ColumnType] = field(default_factory=dict)
+    costly: bool = False
 
 
 def chunk_count(rows: int, threads: int) -> int:

@@ -1,21 +1,33 @@
-"""Opening a Delta table: the live files of its latest version, read as Parquet."""
+"""A version of a Delta table, as deltalake reads its log."""
 
-import os
-from typing import Any
-from urllib.parse import unquote
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote, unquote
 
+import numpy as np
 import pyarrow as pa
 
 from fastglm.errors import DataError, require
-from fastglm.sources.chunks import Source
+from fastglm.sources.commit_logs import TableRoot
+from fastglm.sources.deletions import Deletions
+from fastglm.sources.folders import Folder
 from fastglm.sources.layout import Request
-from fastglm.sources.listing import DeltaRoot, remote_stamps
-from fastglm.sources.parquet import open_parquet
-from fastglm.sources.storage import File, s3_options
+from fastglm.sources.names import spellings
+from fastglm.sources.snapshots import (
+    FileValues,
+    Places,
+    Snapshot,
+    TableColumn,
+    named_files,
+)
+from fastglm.sources.storage import Store
 
-# Reader features that leave the live files, read by name, as the table's rows.
-_HARMLESS = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"}
-_HARMLESS |= {"variantType", "columnMapping"}  # the mapping's mode is checked itself
+_APPLIED_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint"),
+    *("typeWidening", "typeWidening-preview", "vacuumProtocolCheck", "variantType"),
+}
 _S3_NAMES = {
     "access_key": "aws_access_key_id",
     "secret_key": "aws_secret_access_key",
@@ -24,84 +36,122 @@ _S3_NAMES = {
     "anonymous": "aws_skip_signature",
     "role_arn": "aws_iam_role_arn",
 }
+_ABSOLUTE = re.compile(r"/|file:/|[A-Za-z][\w+.-]+://")
 
 
-def delta_names(root: DeltaRoot, version: int | None) -> list[str]:
-    """The table's columns."""
-    return _snapshot(root, version)[0].names
+class DeltaTable:
+    """A Delta table at one version, by default its latest."""
 
-
-def open_delta(root: DeltaRoot, request: Request, version: int | None) -> Source:
-    """A source on the table's live files, with their partition values."""
-    schema, actions, version = _snapshot(root, version)
-    request.require(schema.names)
-    if not actions.num_rows:
-        raise request.no_rows()
-    actions = actions.sort_by(
-        [("modification_time", "ascending"), ("path", "ascending")]
-    )
-    keys = {}
-    if "partition" in actions.column_names:
-        values = actions["partition"].combine_chunks()
-        keys = dict(zip((field.name for field in values.type), values.flatten()))
-    keys = {name: array for name, array in keys.items() if name in request.needed}
-    stamps = remote_stamps(root.store, root.path) if root.store.is_remote else None
-    files = []
-    for inner in map(unquote, actions["path"].to_pylist()):
-        if "://" in inner or inner.startswith(("/", "file:")):
-            raise DataError(
-                f"The Delta table {root.name} is a shallow clone, with files outside "
-                "its folder. Read the table that it was cloned from."
+    def __init__(self, root: TableRoot, version: int | None) -> None:
+        self._deltalake = require("deltalake", "delta")
+        self._root, folder = root, root.folder
+        self._name = f"the Delta table {folder.name}"
+        self._places = Places(folder, lambda url: Store(url, folder.store.options))
+        if version is not None and version < 0:
+            raise DataError(f"There is no version {version} of {self._name}.")
+        at = "" if version is None else f"version {version} of "
+        with self._guarded(at + self._name):
+            self._table = self._deltalake.DeltaTable(
+                _url(folder), version, _options(folder.store) or None
             )
-        path, name = f"{root.path}/{inner}", os.path.join(root.name, inner)
-        stamp = root.store.stamp(path) if stamps is None else stamps.get(path)
-        if stamp is None:
-            raise DataError(
-                f"{name} is in version {version} of its Delta table, but is gone. "
-                "Restore the file, or repair the table."
-            )
-        files.append(File(root.store, path, name, *stamp, {}))
-    return open_parquet(files, request, keys, schema, version)
+            features = set(self._table.protocol().reader_features or ())
+            if unknown := sorted(features - _APPLIED_FEATURES):
+                raise DataError(
+                    f"The Delta table {folder.name} uses {', '.join(unknown)}, which "
+                    "fastglm does not apply. Export it to Parquet."
+                )
+            self.schema = pa.schema(self._table.schema().to_arrow())
 
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (self._deltalake.exceptions.DeltaError, OSError, ValueError) as error:
+            raise self._root.folder.store.failure(name, error) from None
 
-def _snapshot(root: DeltaRoot, version: int | None) -> tuple[pa.Schema, pa.Table, int]:
-    """The schema, the live files and the number of the latest version."""
-    deltalake = require("deltalake", "delta")
-    store = root.store
-    location = root.name if store.is_remote else root.path
-    try:
-        table = deltalake.DeltaTable(
-            location, version, storage_options=_options(root) or None
+    def snapshot(self, request: Request) -> Snapshot:
+        """The live files, in the order in which they were written."""
+        with self._guarded(self._name):
+            actions = pa.table(self._table.get_add_actions(flatten=False))
+            metadata, version = self._table.metadata(), self._table.version()
+        if not actions.num_rows:
+            raise request.no_rows()
+        actions = actions.sort_by(
+            [("modification_time", "ascending"), ("path", "ascending")]
         )
-        _refuse_features(table, root.name)
-        actions = pa.table(table.get_add_actions(flatten=False))
-        return pa.schema(table.schema().to_arrow()), actions, table.version()
-    except (deltalake.exceptions.DeltaError, OSError, ValueError) as error:
-        raise store.failure(f"the Delta table {root.name}", error) from None
+        places = [self._place(path) for path in actions["path"].to_pylist()]
+        chosen = named_files(self._root, places)
+        places = [places[number] for number in chosen]
+        mode = metadata.configuration.get("delta.columnMapping.mode", "none")
+        columns, file_values = {}, {}
+        wanted = spellings(request.needed, self.schema.names, request.name)
+        for name, declared in wanted.items():
+            columns[name] = _column(self.schema.field(declared), mode)
+            if declared in metadata.partition_columns:
+                # The log's value holds, whatever the file stores under that name.
+                columns[name] = TableColumn(columns[name].type, None, ())
+                values = actions["partition"].combine_chunks().field(declared)
+                everywhere = np.ones(len(chosen), bool)
+                file_values[name] = FileValues(values.take(chosen), everywhere)
+        files = self._places.files(places, f"version {version} of {self._name}")
+
+        def deletions(numbers: Collection[int]) -> dict[int, Deletions]:
+            return self._deletions({places[number].path: number for number in numbers})
+
+        return Snapshot(version, files, columns, file_values, deletions)
+
+    def _place(self, encoded: str) -> Folder:
+        """A file of the log: below the table, or anywhere for a shallow clone."""
+        if _ABSOLUTE.match(encoded):
+            return self._places.at(unquote(encoded))
+        return self._root.folder.child(unquote(encoded))
+
+    def _deletions(self, numbers: dict[str, int]) -> dict[int, Deletions]:
+        """The deletion vectors of the files with these paths and numbers."""
+        if "deletionVectors" not in (self._table.protocol().reader_features or ()):
+            return {}
+        top = unquote(self._table.table_uri).rstrip("/") + "/"
+        found = {}
+        with self._guarded(f"the deletion vectors of {self._name}"):
+            vectors = pa.RecordBatchReader.from_stream(self._table.deletion_vectors())
+            for batch in vectors:
+                for url, live in zip(batch["filepath"], batch["selection_vector"]):
+                    url = unquote(url.as_py())
+                    is_inside = url.startswith(top)
+                    place = (
+                        self._root.folder.child(url.removeprefix(top))
+                        if is_inside
+                        else self._places.at(url)
+                    )
+                    if place.path in numbers:
+                        mask = live.values.to_numpy(zero_copy_only=False)
+                        found[numbers[place.path]] = Deletions.of(~mask)
+        return found
 
 
-def _refuse_features(table: Any, name: str) -> None:
-    features = set(table.protocol().reader_features or ()) - _HARMLESS
-    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-        features.add("columnMapping")
-    if features:
-        words = {
-            "deletionVectors": " (deletion vectors)",
-            "columnMapping": " (column mapping)",
-        }
-        listed = ", ".join(f + words.get(f, "") for f in sorted(features))
-        raise DataError(
-            f"The Delta table {name} uses {listed}, which fastglm does not apply. "
-            "Give polars.scan_delta of it instead, or export it to Parquet."
-        )
+def _column(field: pa.Field, mode: str) -> TableColumn:
+    """How files know a column, under the table's mode of column mapping."""
+    if mode == "none":
+        return TableColumn(field.type, None, (field.name,))
+    physical = field.metadata[b"delta.columnMapping.physicalName"].decode()
+    number = int(field.metadata[b"delta.columnMapping.id"]) if mode == "id" else None
+    return TableColumn(field.type, number, (physical,))
 
 
-def _options(root: DeltaRoot) -> dict[str, str]:
+def _url(folder: Folder) -> str:
+    """The table's folder as a URL, which deltalake decodes."""
+    if not folder.store.is_remote:
+        return Path(folder.path).as_uri()
+    scheme, _, rest = folder.name.partition("://")
+    host, slash, inner = rest.partition("/")
+    return f"{scheme}://{host}{slash}{quote(inner, safe='/=')}"
+
+
+def _options(store: Store) -> dict[str, str]:
     """The storage options as deltalake spells them."""
-    store = root.store
     if not store.is_s3:
         return {name: str(value) for name, value in store.options.items()}
-    given = s3_options(store.location, store.options)
+    given = store.s3_settings
     options = {
         _S3_NAMES[name]: str(value).lower() if isinstance(value, bool) else str(value)
         for name, value in given.items()

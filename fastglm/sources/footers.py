@@ -2,30 +2,43 @@
 
 import base64
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fastglm.errors import DataError
 from fastglm.sources.column_types import is_text, plain
 from fastglm.sources.layout import refuse_repeated_names
+from fastglm.sources.names import is_nameless_index, saved_index, spellings
 from fastglm.sources.remote import Fetched
 from fastglm.sources.storage import File
 
 TAIL_BYTES = 64 * 2**10
 READ_ERRORS = (OSError, pa.ArrowException, UnicodeDecodeError)
+# A footer is followed by its length and by Parquet's mark, of four bytes each.
+_TRAILER_BYTES = 8
+
+# From a file's schema and name, its name for each of the needed columns that it has.
+Naming = Callable[[pa.Schema, str], dict[str, str]]
 
 
 class Shape(NamedTuple):
-    """Where and how a file stores the needed columns. Alike files share one."""
+    """Where and how a file stores the needed columns. Alike files share one.
+
+    `names` are those asked for, and `stored_names` the file's own for the same columns.
+    `all_names` are the file's, of which `index_names` are a data frame's saved index.
+    """
 
     names: tuple[str, ...]
+    stored_names: tuple[str, ...]
     types: tuple[pa.DataType, ...]
     leaves: tuple[int, ...]
     text_leaves: tuple[int, ...]
     ragged_leaves: tuple[int, ...]
     all_names: tuple[str, ...]
+    index_names: tuple[str, ...]
 
 
 class ColumnStatistics(NamedTuple):
@@ -76,8 +89,13 @@ def in_part(
 class FooterReader:
     """Reads footers, working out a shape only when the schema differs from the last."""
 
-    def __init__(self, needed: Sequence[str], computed: Collection[str]) -> None:
-        self._needed, self._computed = needed, computed
+    def __init__(
+        self,
+        needed: Sequence[str],
+        computed: Collection[str],
+        naming: Naming | None = None,
+    ) -> None:
+        self._needed, self._computed, self._naming = needed, computed, naming
         self._shapes: dict[Shape, Shape] = {}
         self._last: tuple[pq.ParquetSchema, bytes | None, Shape] | None = None
         self._last_new: tuple[pa.Schema, pa.Schema, Shape] | None = None
@@ -87,16 +105,17 @@ class FooterReader:
         try:
             if not file.store.is_remote:
                 with file.open() as handle:
-                    return self._footer(open_reader(handle), file, watched, 0)
+                    return self._footer(handle, file, watched, 0)
             handle, tail = fetch_tail(file)
-            reader = open_reader(in_part(handle, file.size, [tail]))
-            return self._footer(reader, file, watched, zlib.crc32(tail[1]))
+            held = in_part(handle, file.size, [tail])
+            return self._footer(held, file, watched, zlib.crc32(tail[1]))
         except READ_ERRORS as error:
             raise file.failure(error, "Parquet") from None
 
     def _footer(
-        self, reader: pq.ParquetReader, file: File, watched: Collection[str], crc: int
+        self, source: pa.NativeFile, file: File, watched: Collection[str], crc: int
     ) -> Footer:
+        reader = open_reader(source)
         metadata, last = reader.metadata, self._last
         declared = (metadata.metadata or {}).get(b"ARROW:schema")
         # Parquet's comparison skips the names of nested columns, which Arrow's has.
@@ -110,12 +129,13 @@ class FooterReader:
         else:
             shape = self._shape(reader, declared, file.name)
             self._last = metadata.schema, declared, shape
+        if shape.leaves and _is_signed(source, file, metadata):
+            _refuse_encrypted(reader, shape, file)
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         statistics = {}
-        for name in watched:
-            if name in shape.names and [name] in reader.column_paths:
-                leaf = reader.column_paths.index([name])
-                kind = plain(shape.types[shape.names.index(name)])
+        for name, stored, kind in zip(shape.names, shape.stored_names, shape.types):
+            if name in watched and [stored] in reader.column_paths:
+                leaf, kind = reader.column_paths.index([stored]), plain(kind)
                 statistics[name] = [_statistics(g.column(leaf), kind) for g in groups]
         return Footer(shape, tuple(g.num_rows for g in groups), statistics, crc)
 
@@ -128,7 +148,8 @@ class FooterReader:
             declared = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
         # pandas notes each file's index there, so the bytes differ where no type does.
         last = self._last_new
-        if last and last[0].equals(schema) and last[1].equals(declared):
+        by_ids = self._naming is not None  # which are in the fields' metadata
+        if last and last[0].equals(schema, by_ids) and last[1].equals(declared):
             return last[2]
         shape = self._new_shape(reader, schema, declared, file)
         shape = self._shapes.setdefault(shape, shape)
@@ -142,7 +163,11 @@ class FooterReader:
         declared: pa.Schema,
         file: str,
     ) -> Shape:
-        refuse_repeated_names(schema.names, self._needed, file)
+        if self._naming is None:
+            spelled = spellings(self._needed, schema.names, file)
+        else:
+            spelled = self._naming(schema, file)
+        refuse_repeated_names(schema.names, spelled.values(), file)
         stored = dict(zip(schema.names, schema.types, strict=True))
         for name, kind in zip(declared.names, declared.types, strict=True):
             # Arrow restores only dictionaries of text, but categories are factors.
@@ -151,21 +176,45 @@ class FooterReader:
         under: dict[str, list[int]] = {}
         for leaf, path in enumerate(reader.column_paths):
             under.setdefault(path[0], []).append(leaf)
-        names = tuple(name for name in self._needed if name in stored)
-        types = tuple(stored[name] for name in names)
-        ragged = [n for n in names if not pa.types.is_primitive(stored[n])]
-        texts = [n for n in ragged if n in self._computed and is_text(stored[n])]
-        leaves = [
-            tuple(leaf for name in chosen for leaf in under.get(name, ()))
-            for chosen in (names, texts, ragged)
-        ]
-        return Shape(names, types, leaves[0], leaves[1], leaves[2], _visible(schema))
+        names = tuple(name for name in self._needed if name in spelled)
+        types = {name: stored[spelled[name]] for name in names}
+        ragged = [n for n in names if not pa.types.is_primitive(types[n])]
+        texts = [n for n in ragged if n in self._computed and is_text(types[n])]
+
+        def leaves(chosen: Sequence[str]) -> tuple[int, ...]:
+            return tuple(leaf for n in chosen for leaf in under.get(spelled[n], ()))
+
+        return Shape(
+            names,
+            tuple(spelled[name] for name in names),
+            tuple(types.values()),
+            leaves(names),
+            leaves(texts),
+            leaves(ragged),
+            tuple(name for name in schema.names if not is_nameless_index(name)),
+            tuple(saved_index(schema)),
+        )
 
 
-def _visible(schema: pa.Schema) -> tuple[str, ...]:
-    """The names, without those under which pandas and Dask save a nameless index."""
-    hidden = ("__index_level_", "__null_dask_index__")
-    return tuple(name for name in schema.names if not name.startswith(hidden))
+def _is_signed(source: pa.NativeFile, file: File, metadata: pq.FileMetaData) -> bool:
+    """Whether a signature follows the footer, as it does if columns are encrypted."""
+    length = source.read_at(4, file.size - _TRAILER_BYTES)
+    return bool(int.from_bytes(length, "little") != metadata.serialized_size)
+
+
+def _refuse_encrypted(reader: pq.ParquetReader, shape: Shape, file: File) -> None:
+    """Try to decode each column: asked for an encrypted one's metadata, Arrow aborts."""
+    groups = range(reader.metadata.num_row_groups)
+    for leaf in shape.leaves if groups else ():
+        try:
+            next(reader.iter_batches(1, groups, column_indices=[leaf]), None)
+        except OSError as error:
+            if "crypt" not in str(error):
+                raise
+            raise DataError(
+                f"Column {reader.column_paths[leaf][0]!r} in {file.name} is encrypted, "
+                "and fastglm takes no keys. Read it with its keys, and give that table."
+            ) from None
 
 
 def _statistics(column: pq.ColumnChunkMetaData, kind: pa.DataType) -> ColumnStatistics:

@@ -1,7 +1,7 @@
 """What the caller asks of an input, and how stored rows become its batches."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from fastglm import expressions
 from fastglm.errors import DataError, FormulaError, suggestion
-from fastglm.expressions import Kind, kind_of
+from fastglm.expressions import ColumnType, Kind, kind_of, resolve
 from fastglm.expressions.arrays import wrap
 from fastglm.expressions.kinds import require_condition
 from fastglm.sources.chunks import Batch, Chunk, Source, Span
 from fastglm.sources.column_types import (
     Sightings,
+    column_type,
     convert,
     in_zone,
     unify,
@@ -24,15 +25,24 @@ from fastglm.sources.column_types import (
 )
 from fastglm.sources.datasets import RowFilter
 from fastglm.sources.deletions import Mask
+from fastglm.sources.orders import Orders
 
 BATCH_BYTES = 32 * 2**20
 LEAST_BATCH_ROWS = 4_096
+# A copied text or list may be a whole document, which nothing tells before it is read.
+LONG_VALUE_BYTES = 4_096
 # Joining copies, so a piece this long goes on as it is.
 AMPLE_BATCH_ROWS = 65_536
 
 
 class UnknownColumnError(FormulaError, DataError):
     """A column is in none of the files: the formula or the data may be at fault."""
+
+    column = ""
+
+
+class NoRowsError(DataError):
+    """An input has no rows, or none that its filter keeps."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +82,36 @@ class Request:
                 listed = ", ".join(repr(name[:40]) for name in names[:8])
                 listed += ", ..." if len(names) > 8 else "."
                 hint = suggestion(column, names) or f" It has {listed}"
-                raise UnknownColumnError(
+                error = UnknownColumnError(
                     f"There is no column {column!r} in {self.name}.{hint}{advice}"
                 )
+                error.column = column
+                raise error
 
     def no_rows(self) -> DataError:
         """The error for an input of which no row is left."""
         if self.selection:
-            return DataError(f"{self.name} has no rows with {self.selection}.")
-        return DataError(f"{self.name} has no rows. Check that it is the right input.")
+            return NoRowsError(f"{self.name} has no rows with {self.selection}.")
+        return NoRowsError(
+            f"{self.name} has no rows. Check that it is the right input."
+        )
 
     def layout(
-        self, seen: Mapping[str, Sightings], stored: Mapping[str, Sightings]
+        self,
+        seen: Mapping[str, Sightings],
+        stored: Mapping[str, Sightings],
+        orders: Mapping[str, Orders] = {},
+        keys: Mapping[str, pa.Array] = {},
     ) -> "BatchSchema":
-        """The layout for columns whose values need the types `seen`, as `stored`."""
+        """The layout for columns whose values need the types `seen`, as `stored`.
+
+        `orders` are those of ordered categories, and `keys` the partitions' values.
+        """
         fields = [(c, unify(c, seen[c], self.kinds.get(c))) for c in self.computed]
         kinds = {name: kind_of(kind) for name, kind in fields}
-        for test in self.selection.filters:
+        types = {n: column_type(n, t, orders.get(n), keys.get(n)) for n, t in fields}
+        filters = tuple(resolve(test, types) for test in self.selection.filters)
+        for test in filters:
             require_condition(test, kinds)
         for name in self.verbatim:
             try:
@@ -97,11 +120,12 @@ class Request:
                 fields.append((name, unify_verbatim(name, seen[name])))
         exact = self.labels.union(self.selection.compared, self.selection.keys)
         shown = pa.schema(
-            (name, in_zone(kind, self.zones.get(name)))
+            (name, in_zone(kind, self.zones.get(name), self.kinds.get(name)))
             for name, kind in fields[: len(self.columns)]
         )
+        selection = replace(self.selection, filters=filters)
         return BatchSchema(
-            pa.schema(fields), shown, len(self.computed), exact, self.selection
+            pa.schema(fields), shown, len(self.computed), exact, selection, types
         )
 
     def source(
@@ -118,9 +142,18 @@ class Request:
         kinds = {f.name: cast(Kind, kind_of(f.type)) for f in layout.shown}
         zones = {f.name: zone for f in layout.shown if (zone := zone_of(f.type))}
         kept = pa.schema(list(layout.schema)[layout.computed :])
+        types = {name: layout.types[name] for name in self.columns}
         rows = None if self.selection else rows
         return Source(
-            tuple(chunks), kinds, rows, identity, tuple(paths), self.name, kept, zones
+            tuple(chunks),
+            kinds,
+            rows,
+            identity,
+            tuple(paths),
+            self.name,
+            kept,
+            zones,
+            types,
         )
 
 
@@ -159,6 +192,7 @@ class BatchSchema:
     computed: int
     exact: frozenset[str]
     selection: RowFilter
+    types: Mapping[str, ColumnType]
 
     @cached_property
     def _fields(self) -> list[tuple[str, pa.DataType]]:
@@ -168,9 +202,17 @@ class BatchSchema:
     def _row_bytes(self) -> float:
         return sum(_width(kind) for _, kind in self._fields)
 
+    @cached_property
+    def _spare_bytes(self) -> int:
+        """What a row is allowed beyond `_row_bytes` until its copied values are seen."""
+        copied = [kind for _, kind in self._fields[self.computed :]]
+        is_ragged = not all(map(pa.types.is_primitive, copied))
+        return LONG_VALUE_BYTES if is_ragged else 0
+
     def batch_rows(self, memory: int, extra_width: float = 0) -> int:
         """The rows that decode to a quarter of `memory`, or to `BATCH_BYTES`."""
-        rows = min(memory // 4, BATCH_BYTES) / max(self._row_bytes + extra_width, 8)
+        width = self._row_bytes + max(extra_width, self._spare_bytes)
+        rows = min(memory // 4, BATCH_BYTES) / max(width, 8)
         return max(int(rows), LEAST_BATCH_ROWS)
 
     def piece(
@@ -206,19 +248,25 @@ class BatchSchema:
     def batches(self, pieces: Iterable[Piece], limit: int) -> Iterator[Batch]:
         """The selected rows, with short pieces joined, in the room of `limit` rows."""
         most = limit // 2  # the pieces and their copy are held together
+        room = most * (self._row_bytes + self._spare_bytes)
+        if self._spare_bytes:  # the pieces' real size decides how many are joined
+            most = int(room / self._row_bytes)
         ample = min(most, AMPLE_BATCH_ROWS)
         waiting: list[Piece] = []
-        rows = 0
+        rows = held = 0
         for piece in pieces:
             size = piece.span.rows
-            if waiting and (size >= ample or rows + size > most):
+            weight = piece.table.nbytes if self._spare_bytes else 0
+            if waiting and (
+                size >= ample or rows + size > most or held + weight > room
+            ):
                 yield from self._joined(waiting)
-                rows = 0
+                rows = held = 0
             if size >= ample:
                 yield from self._joined([piece])
             elif size:
                 waiting.append(piece)
-                rows += size
+                rows, held = rows + size, held + weight
             del piece  # or it would outlive the decoding of the next
         if waiting:
             yield from self._joined(waiting)
@@ -248,9 +296,6 @@ class BatchSchema:
         del whole
         if table.num_rows:
             yield Batch(table, kept, spans, positions)
-
-
-Layout = BatchSchema
 
 
 def _live_rows(pieces: Sequence[Piece]) -> Mask | None:

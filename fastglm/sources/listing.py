@@ -4,18 +4,20 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from fastglm.errors import DataError, TransientError
+from fastglm.errors import DataError
+from fastglm.sources.commit_logs import ICEBERG_METADATA, CommitLogs, TableRoot
+from fastglm.sources.folders import Folder, hive_keys, is_hidden
 from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import (
     LOCAL,
@@ -26,89 +28,73 @@ from fastglm.sources.storage import (
     remote_stamp,
 )
 
-DELTA_LOG = "_delta_log"
-# Folders that mark a table, some of whose Parquet files no longer count.
-_MARKERS = (DELTA_LOG, ".hoodie")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class DeltaRoot(NamedTuple):
-    """The folder of a Delta table, whose files only its log can tell."""
+class _Found(NamedTuple):
+    """The files at a location, and whether it names a single file itself."""
 
-    store: Store
-    path: str
-    name: str
+    files: list[File]
+    is_one_file: bool = False
 
 
 def list_files(
     locations: Sequence[str], options: Mapping[str, Any]
-) -> list[File] | DeltaRoot:
-    """The locations' files in order, each location's sorted by path."""
+) -> list[File] | TableRoot:
+    """The locations' committed files, each location's sorted by path; or their table."""
     if not locations:
         raise DataError("The list of files is empty. Give at least one path.")
+    logs = CommitLogs()
 
-    cleared: set[str] = set()
-
-    def expand(location: str) -> list[File] | DeltaRoot:
+    def expand(location: str) -> _Found | TableRoot:
         path = local_path(location)
         store = Store(location, options) if path is None else LOCAL
         try:
-            found = _remote(store, cleared) if path is None else _local(path)
+            found = _remote(store, logs) if path is None else _local(path, logs)
         except (OSError, ValueError, pa.ArrowException) as error:
             if isinstance(error, TypeError):  # an ArgumentError, already ours
                 raise
             raise store.failure(public_name(location), error) from None
-        if isinstance(found, DeltaRoot):
+        if isinstance(found, TableRoot):
             return found
-        if not found:
+        if not found.files:
             raise DataError(
                 f"There is no data file at {public_name(location)!r}. Check the path; "
                 "names that start with _ or . are skipped."
             )
-        return sorted(found, key=lambda file: file.path)
+        first = found.files[0]
+        if found.is_one_file and ICEBERG_METADATA.search(first.name):
+            return TableRoot(
+                "Iceberg", Folder.of(first).parent or Folder.of(first), first
+            )
+        found.files.sort(key=lambda file: file.path)
+        return found
 
     remote = len(locations) > 1 and local_path(locations[0]) is None
     files: list[File] = []
+    are_named = True
     for found in in_parallel(expand, locations) if remote else map(expand, locations):
-        if isinstance(found, DeltaRoot):
-            if len(locations) > 1:
-                raise _inside_delta(found.name)
+        if isinstance(found, TableRoot):
+            if len(locations) > 1 or found.format == "Hudi":
+                raise found.refusal()
             return found
-        files += found
+        files += found.files
+        are_named &= found.is_one_file
     _refuse_repeats(files)
-    return files
+    committed = logs.committed(files)
+    if isinstance(committed, TableRoot):
+        top = committed.folder.child("x").url[:-1]
+        is_inside = all(file.url.startswith(top) for file in files)
+        if not (are_named and is_inside) or committed.format == "Hudi":
+            raise committed.refusal()
+        return committed._replace(only=tuple(files))
+    return committed
 
 
-@lru_cache(maxsize=1024)
-def hive_keys(folder: str) -> Mapping[str, str | None]:
-    """The decoded key=value names along a folder's path."""
-    pairs = (name.partition("=") for name in folder.replace(os.sep, "/").split("/"))
-    return {
-        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-        for key, equals, value in pairs
-        if key and equals
-    }
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(("_", ".")) or name.endswith("_$folder$")
-
-
-def _inside_delta(table: str) -> DataError:
-    return DataError(
-        f"{table} is a Delta table, whose folder also holds deleted rows. "
-        "Give that folder alone, and choose rows with where=."
-    )
-
-
-def _refuse_table_marker(folder: str, name: str) -> None:
-    if name == DELTA_LOG:
-        raise _inside_delta(folder)
-    if name == ".hoodie":
-        raise DataError(
-            f"{folder} is a Hudi table, whose folder also holds replaced rows. "
-            "Export it to Parquet."
-        )
+def _table_at(folder: Folder, logs: CommitLogs) -> TableRoot | None:
+    """The table at a folder, unless its files can be found by listing them."""
+    format = logs.format_of(folder)
+    return None if format in (None, "Spark streaming") else TableRoot(format, folder)
 
 
 def _refuse_repeats(files: list[File]) -> None:
@@ -136,19 +122,17 @@ def _refuse_repeats(files: list[File]) -> None:
             )
 
 
-def _local(location: str) -> list[File] | DeltaRoot:
+def _local(location: str, logs: CommitLogs) -> _Found | TableRoot:
+    path = os.path.abspath(location)
     if os.path.isfile(location):
-        return list(_walk(location, os.path.abspath(location)))
-    if os.path.isdir(os.path.join(location, DELTA_LOG)) and location:
-        return DeltaRoot(LOCAL, os.path.abspath(location), location)
+        return _Found(list(_walk(location, path, logs)), is_one_file=True)
+    if os.path.isdir(location) and (
+        table := _table_at(Folder(LOCAL, path, location), logs)
+    ):
+        return table
     matches = [location] if os.path.exists(location) else _matches(location)
-    paths = [os.path.abspath(match) for match in matches]
-    for folder in {parent for path in paths for parent in Path(path).parents}:
-        for marker in _MARKERS:
-            if os.path.isdir(folder / marker):
-                _refuse_table_marker(str(folder), marker)
-    found = (file for pair in zip(matches, paths, strict=True) for file in _walk(*pair))
-    return list({file.path: file for file in found}.values())
+    found = (f for name in matches for f in _walk(name, os.path.abspath(name), logs))
+    return _Found(list({file.path: file for file in found}.values()))
 
 
 def _matches(pattern: str) -> list[str]:
@@ -167,14 +151,14 @@ def _matches(pattern: str) -> list[str]:
 def _is_asked_for(names: Sequence[str], pattern: Sequence[str]) -> bool:
     """Whether each hidden name in a match is one that the pattern spells as hidden."""
     return all(
-        any(_is_hidden(part) and fnmatchcase(name, part) for part in pattern)
+        any(is_hidden(part) and fnmatchcase(name, part) for part in pattern)
         for name in names
-        if _is_hidden(name)
+        if is_hidden(name)
     )
 
 
 def _walk(
-    name: str, path: str, above: tuple[tuple[int, int], ...] = ()
+    name: str, path: str, logs: CommitLogs, above: tuple[tuple[int, int], ...] = ()
 ) -> Iterator[File]:
     status = os.stat(path)
     if stat.S_ISREG(status.st_mode):
@@ -190,102 +174,96 @@ def _walk(
     if folder in above:
         raise DataError(f"{name} links to a folder that holds it. Remove the link.")
     keys, prefix = hive_keys(path), os.path.join(name, "")
-    for entry in list(os.scandir(path)):
+    entries = list(os.scandir(path))
+    logs.note(Folder(LOCAL, path, name), {entry.name for entry in entries})
+    for entry in entries:
+        if is_hidden(entry.name):
+            continue
         inner = prefix + entry.name
-        if _is_hidden(entry.name):
-            _refuse_table_marker(name, entry.name)
-        elif entry.is_file():
+        if entry.is_file():
             status = os.stat(entry)  # on Windows, a listing's own may be stale
             yield File(
                 LOCAL, entry.path, inner, status.st_size, status.st_mtime_ns, keys
             )
         else:
-            yield from _walk(inner, entry.path, (*above, folder))
+            yield from _walk(inner, entry.path, logs, (*above, folder))
 
 
-def _remote(store: Store, cleared: set[str]) -> list[File] | DeltaRoot:
+def _remote(store: Store, logs: CommitLogs) -> _Found | TableRoot:
     system, path = store.root
     name = public_name(store.location).rstrip("/")
     info = system.get_file_info(path)
-    if info.is_file:
+    if info.is_file and not _is_folder_marker(info):
         keys = hive_keys(name.rpartition("/")[0])
-        return [File(store, path, name, *remote_stamp(info), keys)]
+        file = File(store, path, name, *remote_stamp(info), keys)
+        return _Found([file], is_one_file=True)
     base, pattern = path, ""
     if info.type == pafs.FileType.NotFound:
-        if not (wildcard := _WILDCARD.search(path)):
-            return []
-        base = path[: wildcard.start()].rpartition("/")[0]
-        pattern = path[len(base) + 1 :]
+        if not _WILDCARD.search(path):
+            return _Found([])
+        base, pattern = _split_pattern(path)
         name = name.removesuffix(pattern).rstrip("/")
-    selector = pafs.FileSelector(base, allow_not_found=True, recursive=True)
+    top = Folder(store, base, name)
     below = {
         info.path.removeprefix(base).lstrip("/"): info
-        for info in system.get_file_info(selector)
+        for info in top.entries(recursive=True)
         if info.is_file
     }
-    if any(inner.startswith(DELTA_LOG + "/") for inner in below):
-        if pattern:
-            raise _inside_delta(name)
-        return DeltaRoot(store, path, name)
-    _refuse_tables_above(store, base, name, cleared)
-    return [
+    folders = _entries_by_folder(list(below))
+    for inner, names in folders.items():
+        if inner or not pattern:
+            logs.note(top.child(inner) if inner else top, names)
+    if not pattern and (table := _table_at(top, logs)):
+        return table
+    is_wanted = _wanted_by(pattern)
+    files = [
         File(
             store,
-            below[inner].path,
+            info.path,
             f"{name}/{inner}",
-            *remote_stamp(below[inner]),
+            *remote_stamp(info),
             hive_keys(f"{base}/{inner}".rpartition("/")[0]),
         )
-        for inner in _wanted(list(below), pattern, name)
+        for inner, info in below.items()
+        if is_wanted(inner) and inner not in folders and not _is_folder_marker(info)
     ]
+    return _Found(files)
 
 
-def _refuse_tables_above(store: Store, path: str, name: str, cleared: set[str]) -> None:
-    """Refuse a remote folder inside a table. `cleared` gathers those that are none."""
-    above = {}
-    while path := path.rpartition("/")[0]:
-        name = name.rpartition("/")[0]
-        if name not in cleared:
-            above[name] = path
-
-    def look(place: tuple[str, str]) -> None:
-        folder, marker = place
-        selector = pafs.FileSelector(f"{above[folder]}/{marker}", allow_not_found=True)
-        try:
-            if store.root[0].get_file_info(selector):
-                _refuse_table_marker(folder, marker)
-        except OSError as error:  # credentials may be valid below one prefix only
-            if isinstance(failure := store.failure(folder, error), TransientError):
-                raise failure from None
-
-    list(in_parallel(look, product(above, _MARKERS)))
-    cleared.update(above)
+def _entries_by_folder(paths: Sequence[str]) -> dict[str, set[str]]:
+    """The names in each folder that some relative paths pass through."""
+    folders: dict[str, set[str]] = defaultdict(set)
+    for path in paths:
+        while path:
+            path, _, name = path.rpartition("/")
+            folders[path].add(name)
+    return folders
 
 
-def remote_stamps(store: Store, folder: str) -> dict[str, tuple[int, int]]:
-    """The size and time of every file below a remote folder, by path."""
-    try:
-        infos = store.root[0].get_file_info(pafs.FileSelector(folder, recursive=True))
-    except (OSError, pa.ArrowException) as error:
-        raise store.failure(public_name(store.location), error) from None
-    return {info.path: remote_stamp(info) for info in infos if info.is_file}
+def _is_folder_marker(info: pafs.FileInfo) -> bool:
+    """Whether an object is empty and named as a folder: some tools leave these."""
+    return info.size == 0 and ("." not in info.base_name or "=" in info.base_name)
 
 
-def _wanted(paths: list[str], pattern: str, folder: str) -> Iterator[str]:
-    """The relative paths that are data, and that match or lie below a match."""
+def _split_pattern(path: str) -> tuple[str, str]:
+    """The folder above a glob's first wildcard, and the pattern below it."""
+    wildcard = _WILDCARD.search(path)
+    if wildcard is None:
+        return path, ""
+    base = path[: wildcard.start()].rpartition("/")[0]
+    return base, path[len(base) :].lstrip("/")
+
+
+def _wanted_by(pattern: str) -> Callable[[str], bool]:
+    """A test of whether a relative path matches a glob, or lies below a match."""
     from fsspec.utils import glob_translate
 
     matches = re.compile(glob_translate(pattern or "*")).match
-    tables = {}
-    for path, marker in product(paths, _MARKERS):
-        above, found, _ = f"/{path}".partition(f"/{marker}/")
-        if found:
-            tables[above + "/"] = marker
-    for path in paths:
+
+    def is_wanted(path: str) -> bool:
         names = path.split("/")
-        prefixes = ("/".join(names[: i + 1]) for i in range(len(names)))
-        if _is_asked_for(names, pattern.split("/")) and any(map(matches, prefixes)):
-            for table, marker in tables.items():
-                if f"/{path}".startswith(table):
-                    _refuse_table_marker(folder + table, marker)
-            yield path
+        if not _is_asked_for(names, pattern.split("/")):
+            return False
+        return any(map(matches, accumulate(names, "{}/{}".format)))
+
+    return is_wanted

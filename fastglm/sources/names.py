@@ -7,8 +7,10 @@ import pyarrow as pa
 
 from fastglm.errors import DataError
 
-# The names under which pandas and Dask save an index that has none.
-_NAMELESS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+# The names under which pandas and Dask save an index that has none, or read it back.
+_NAMELESS_INDEX = re.compile(
+    r"__index_level_\d+__|__null_dask_index__|Unnamed: 0(\.\d+)?"
+)
 
 
 def spellings(

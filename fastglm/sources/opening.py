@@ -1,25 +1,28 @@
 """The entry to the sources: tell what an input is, and hand it to its reader."""
 
 import os
-import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from fastglm.errors import ArgumentError, DataError
+from fastglm.errors import ArgumentError
 from fastglm.expressions import Kind
 from fastglm.sources import partitions
 from fastglm.sources.chunks import Source
-from fastglm.sources.datasets import Dataset, dataset
+from fastglm.sources.commit_logs import TableRoot
+from fastglm.sources.datasets import ColumnSupplier, Dataset, dataset
 from fastglm.sources.footers import FooterReader
+from fastglm.sources.formats import are_csv
 from fastglm.sources.layout import Request
-from fastglm.sources.listing import DeltaRoot, list_files
-from fastglm.sources.parquet import open_parquet, read_footers
+from fastglm.sources.listing import list_files
+from fastglm.sources.names import is_nameless_index, merged_names, saved_index
+from fastglm.sources.parquet import open_parquet, open_snapshot, read_footers
 from fastglm.sources.storage import File
 
-_CSV_NAME = re.compile(r"\.(csv|tsv|tab|psv|txt)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
-_OTHER_NAME = re.compile(
-    r"\.(xlsx?|zip|xz|jsonl?|feather|arrow|orc|avro)$", re.IGNORECASE
-)
+if TYPE_CHECKING:
+    from fastglm.sources.delta import DeltaTable
+    from fastglm.sources.iceberg import IcebergTable
 
 
 def open_source(
@@ -50,63 +53,91 @@ def open_source(
         max(threads, 1),
         described.csv,
     )
-    if described.locations is None:
+    found = _find(described)
+    if found is None:
+        if isinstance(described.data, ColumnSupplier):
+            return described.data.open(request)
         from fastglm.sources.tables import open_table
 
-        _refuse_unused_options(described)
         return open_table(described.data, request)
-    files = list_files(described.locations, described.storage_options)
-    if isinstance(files, DeltaRoot):
-        from fastglm.sources.delta import open_delta
-
-        _refuse_unused_options(described, has_versions=True)
-        return open_delta(files, request, described.version)
-    _refuse_unused_options(described, is_csv=_are_csv(files))
-    keys = partitions.hive_columns(files, request)
-    if _are_csv(files):
+    if not isinstance(found, list):
+        request.require(found.schema.names)
+        return open_snapshot(found.snapshot(request), request)
+    keys = partitions.hive_columns(found, request)
+    if are_csv(found):
         from fastglm.sources.csv import open_csv
 
-        return open_csv(files, request, keys)
-    return open_parquet(files, request, keys)
+        return replace(open_csv(found, request, keys), costly=True)
+    return open_parquet(found, request, keys)
 
 
-def column_names(data: Any) -> tuple[str, ...]:
-    """The names of an input's columns, in the order in which they first appear."""
+def column_names(data: Any, index: bool = True) -> tuple[str, ...]:
+    """The names of an input's columns, in the order in which they first appear.
+
+    A data frame's saved index is among them only with `index`, and if it has a name.
+    """
     described = dataset(data)
-    locations = described.locations
-    if locations is None:
+    found = _find(described)
+    if found is None:
+        if isinstance(described.data, ColumnSupplier):
+            return described.data.names(index)
         from fastglm.sources.tables import table_names
 
-        return tuple(table_names(described.data))
-    files = list_files(locations, described.storage_options)
-    if isinstance(files, DeltaRoot):
-        from fastglm.sources.delta import delta_names
+        names = table_names(described.data)
+        is_arrow = type(described.data).__module__.startswith("pyarrow")
+        indices = saved_index(described.data.schema) if is_arrow else []
+    elif not isinstance(found, list):
+        names, indices = found.schema.names, []
+    else:
+        names, indices = _stored_names(found, described)
+    left_out = [] if index else indices
+    return tuple(n for n in names if n not in left_out and not is_nameless_index(n))
 
-        return tuple(delta_names(files, described.version))
-    if _are_csv(files):
+
+def _stored_names(
+    files: Sequence[File], described: Dataset
+) -> tuple[list[str], list[str]]:
+    """The files' columns and keys, and those of them that are a saved index."""
+    indices: list[str] = []
+    if are_csv(files):
         from fastglm.sources.csv_file import read_header
 
-        names = dict.fromkeys(n for file in files for n in read_header(file).names if n)
+        headers = (read_header(file, described.csv) for file in files)
+        stored = [[name for name in header.names if name] for header in headers]
     else:
         footers = read_footers(files, FooterReader((), ()))
-        names = dict.fromkeys(n for footer in footers for n in footer.shape.all_names)
-    folders = [os.path.abspath(location) for location in locations]
-    return tuple(names | dict.fromkeys(partitions.key_names(files, folders)))
+        shapes = dict.fromkeys(footer.shape for footer in footers)
+        stored = [list(shape.all_names) for shape in shapes]
+        indices = [name for shape in shapes for name in shape.index_names]
+    folders = [os.path.abspath(location) for location in described.locations or ()]
+    return merged_names([*stored, partitions.key_names(files, folders)]), indices
 
 
-def _are_csv(files: Sequence[File]) -> bool:
-    formats = {bool(_CSV_NAME.search(file.name)): file.name for file in files}
-    if len(formats) > 1:
-        raise DataError(
-            f"{formats[True]} is named as CSV, but {formats[False]} is not. "
-            "Choose the files of one format with a glob, such as *.parquet."
-        )
-    if other := _OTHER_NAME.search(files[0].name):
-        raise DataError(
-            f"{files[0].name} is a {other[0]} file, which fastglm does not read. "
-            "Save it as Parquet or CSV, or load it into a table and give that."
-        )
-    return True in formats
+def _find(described: Dataset) -> "list[File] | DeltaTable | IcebergTable | None":
+    """An input's files, or the table whose log lists them; None for any other table."""
+    options, version = described.storage_options, described.version
+    if isinstance(
+        described.data, getattr(sys.modules.get("pyiceberg.table"), "Table", ())
+    ):
+        from fastglm.sources.iceberg import IcebergTable
+
+        _refuse_unused_options(described, has_versions=True)
+        return IcebergTable.of(described.data, options, version)
+    if described.locations is None:
+        _refuse_unused_options(described)
+        return None
+    found = list_files(described.locations, options)
+    if not isinstance(found, TableRoot):
+        _refuse_unused_options(described, is_csv=are_csv(found))
+        return found
+    _refuse_unused_options(described, has_versions=True)
+    if found.format == "Delta":
+        from fastglm.sources.delta import DeltaTable
+
+        return DeltaTable(found, version)
+    from fastglm.sources.iceberg import IcebergTable
+
+    return IcebergTable.at(found, version)
 
 
 def _refuse_unused_options(

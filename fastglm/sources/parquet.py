@@ -1,21 +1,30 @@
 """Opening Parquet files: read the footers, agree on types, prune, and cut chunks."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from fastglm.expressions import kind_of
 from fastglm.sources import partitions
 from fastglm.sources.chunks import Source, chunk_count, even_runs
 from fastglm.sources.column_types import convert, effective, in_doubt, is_text, plain
-from fastglm.sources.footers import ColumnStatistics, Footer, FooterReader
+from fastglm.sources.deletions import Deletions
+from fastglm.sources.footers import (
+    ColumnStatistics,
+    Footer,
+    FooterReader,
+    Naming,
+    Shape,
+)
 from fastglm.sources.layout import BatchSchema, Request
-from fastglm.sources.parquet_chunk import ParquetChunk, Part
+from fastglm.sources.names import spellings
+from fastglm.sources.parquet_chunk import FilePart, ParquetChunk
 from fastglm.sources.pruning import Bounds, survivors
 from fastglm.sources.remote import in_parallel
+from fastglm.sources.snapshots import Snapshot
 from fastglm.sources.storage import File
 
 FILES_PER_TASK = 64
@@ -52,24 +61,83 @@ def read_footers(
 
 
 def open_parquet(
+    files: Sequence[File], request: Request, keys: dict[str, pa.Array]
+) -> Source:
+    """A source on plain files, whose folders give them these `keys`."""
+    lister = FooterReader((), ())
+
+    def names_of(number: int) -> Sequence[str]:
+        return lister.read(files[number]).shape.all_names
+
+    numbers = partitions.unpruned(files, keys, request, names_of)
+    if not numbers:
+        request.require(dict.fromkeys([*names_of(0), *keys, *files[0].keys]))
+        raise request.no_rows()
+    footers = _footers(files, numbers, request, None)
+    shapes = {id(footer.shape): footer.shape for footer in footers.values()}.values()
+    if naming := _exact_naming(shapes, request.needed):
+        footers = _footers(files, numbers, request, naming)
+    known = [name for shape in shapes for name in shape.all_names + shape.names]
+    known += [*keys, *files[0].keys]
+    partitions.require_columns(files, numbers, known, request, names_of)
+    return _source(files, footers, request, keys, naming, None)
+
+
+def open_snapshot(snapshot: Snapshot, request: Request) -> Source:
+    """A source on the live rows of a Delta or Iceberg table."""
+    files, naming = snapshot.files, snapshot.stored_names
+    keys = {name: known.values for name, known in snapshot.file_values.items()}
+    may_pass = np.zeros(len(files), bool)
+    may_pass[partitions.passing(len(files), keys, request)] = True
+    for name in keys.keys() & request.selection.compared:
+        may_pass |= ~snapshot.file_values[name].is_constant
+    footers = _footers(files, np.flatnonzero(may_pass).tolist(), request, naming)
+    return _source(files, footers, request, keys, naming, snapshot)
+
+
+def _footers(
     files: Sequence[File],
+    numbers: Sequence[int],
+    request: Request,
+    naming: Naming | None,
+) -> dict[int, Footer]:
+    """The footers of the files with these numbers, by number."""
+    reader = FooterReader(request.needed, set(request.computed), naming)
+    chosen = [files[number] for number in numbers]
+    footers = read_footers(chosen, reader, request.selection.compared, request.threads)
+    return dict(zip(numbers, footers, strict=True))
+
+
+def _exact_naming(shapes: Collection[Shape], needed: Sequence[str]) -> Naming | None:
+    """A stricter naming, if a file shows that `x` and `X` are two columns after all."""
+    pairs = {
+        (name, stored)
+        for shape in shapes
+        for name, stored in zip(shape.names, shape.stored_names, strict=True)
+        if name != stored
+    }
+    distinct = {p[0] for p in pairs if any(set(p) <= set(s.all_names) for s in shapes)}
+
+    def naming(schema: pa.Schema, file: str) -> dict[str, str]:
+        found = spellings(needed, schema.names, file).items()
+        return {n: stored for n, stored in found if n == stored or n not in distinct}
+
+    return naming if distinct else None
+
+
+def _source(
+    files: Sequence[File],
+    footers: dict[int, Footer],
     request: Request,
     keys: dict[str, pa.Array],
-    declared: pa.Schema | None = None,
-    version: int | None = None,
+    naming: Naming | None,
+    snapshot: Snapshot | None,
 ) -> Source:
-    """A source on files with these `keys`, and a table's `declared` schema if any."""
-    footers = _footers(files, request, keys)
-    if declared is None:
-        shapes = {id(footer.shape): footer.shape for footer in footers.values()}
-        names = [
-            name for shape in shapes.values() for name in shape.all_names + shape.names
-        ]
-        request.require(dict.fromkeys([*names, *keys, *files[0].keys]))
     footers = {number: f for number, f in footers.items() if any(f.groups)}
     if not footers:
         raise request.no_rows()
-    layout = _layout(files, footers, request, keys, declared)
+    declared = {n: c.type for n, c in snapshot.columns.items()} if snapshot else {}
+    layout = _layout(files, footers, request, keys, declared, naming)
     groups = [
         _Group(number, place, end - rows, rows)
         for number, footer in footers.items()
@@ -79,46 +147,25 @@ def open_parquet(
     ]
     if request.selection.filters:
         groups = list(compress(groups, _may_pass(footers, layout, keys)))
-    groups = [group for group in groups if group.rows]
-    rows = sum(group.rows for group in groups)
-    if not rows:
+    deletions = snapshot.deletions({g.number for g in groups}) if snapshot else {}
+    sizes = [_live_rows(group, deletions.get(group.number)) for group in groups]
+    groups, sizes = list(compress(groups, sizes)), list(filter(None, sizes))
+    if not groups:
         raise request.no_rows()
     chunks = []
-    for run in even_runs([g.rows for g in groups], chunk_count(rows, request.threads)):
-        parts = _parts([groups[i] for i in run], files, footers, keys)
-        chunks.append(ParquetChunk(parts, layout, sum(part.rows for part in parts)))
-    versions = version, [footer.checksum for footer in footers.values()]
-    identity = partitions.identity(files, request, versions)
-    return request.source(layout, chunks, rows, (file.url for file in files), identity)
+    for run in even_runs(sizes, chunk_count(sum(sizes), request.threads)):
+        parts = _parts([groups[i] for i in run], files, footers, keys, deletions)
+        chunks.append(ParquetChunk(parts, layout, sum(sizes[i] for i in run)))
+    version = snapshot.version if snapshot else None
+    checksums = [footer.checksum for footer in footers.values()]
+    identity = partitions.identity(files, request, (version, checksums))
+    paths = (file.url for file in files)
+    source = request.source(layout, chunks, sum(sizes), paths, identity)
+    return replace(source, costly=any(file.store.is_remote for file in files))
 
 
-def _footers(
-    files: Sequence[File], request: Request, keys: dict[str, pa.Array]
-) -> dict[int, Footer]:
-    """By file number, the footers of the files that their keys do not rule out."""
-    reader = FooterReader(request.needed, set(request.computed))
-    compared = request.selection.compared
-
-    def read(numbers: Sequence[int]) -> dict[int, Footer]:
-        chosen = [files[number] for number in numbers]
-        return dict(
-            zip(
-                numbers,
-                read_footers(chosen, reader, compared, request.threads),
-                strict=True,
-            )
-        )
-
-    footers = read(partitions.passing(len(files), keys, request) or [0])
-    for shape in {
-        id(footer.shape): footer.shape for footer in footers.values()
-    }.values():
-        for name, stored in zip(shape.names, shape.types, strict=True):
-            # A file's own column beats its folder's name, and may compare otherwise.
-            differs = name in keys and kind_of(stored) != kind_of(keys[name].type)
-            if differs and name in compared and len(footers) < len(files):
-                return read(range(len(files)))
-    return footers
+def _live_rows(group: _Group, deletions: Deletions | None) -> int:
+    return deletions.live_rows(group.start, group.rows) if deletions else group.rows
 
 
 def _layout(
@@ -126,7 +173,8 @@ def _layout(
     footers: dict[int, Footer],
     request: Request,
     keys: dict[str, pa.Array],
-    declared: pa.Schema | None,
+    declared: Mapping[str, pa.DataType],
+    naming: Naming | None,
 ) -> BatchSchema:
     stored: Seen = {name: {} for name in request.needed}
     from_paths: Seen = {name: {} for name in request.needed}
@@ -141,20 +189,21 @@ def _layout(
                 break
     for name in request.needed:
         stored[name] |= from_paths[name]
-        if declared is not None and not stored[name]:
-            stored[name][declared.field(name).type] = request.name
+        # A table may have widened a column since all of its files were written.
+        if name in declared and (not stored[name] or declared[name] == pa.float64()):
+            stored[name].setdefault(declared[name], request.name)
     doubts = [n for n in request.needed if in_doubt(stored[n], request.kinds.get(n))]
     seen = stored
     if doubts:
-        needs = _needs([files[number] for number in footers], doubts)
+        needs = _needs([files[number] for number in footers], doubts, naming)
         seen = stored | {name: needs[name] | from_paths[name] for name in doubts}
-    return request.layout(seen, stored)
+    return request.layout(seen, stored, keys=keys)
 
 
-def _needs(files: Sequence[File], names: Sequence[str]) -> Seen:
+def _needs(files: Sequence[File], names: Sequence[str], naming: Naming | None) -> Seen:
     """The types that these columns' values need, by a second look at the footers."""
     seen: Seen = {name: {} for name in names}
-    footers = read_footers(files, FooterReader(names, ()), names)
+    footers = read_footers(files, FooterReader(names, (), naming), names)
     for file, footer in zip(files, footers, strict=True):
         for name, kind in zip(footer.shape.names, footer.shape.types, strict=True):
             groups = footer.statistics.get(name, [])
@@ -216,8 +265,9 @@ def _parts(
     files: Sequence[File],
     footers: dict[int, Footer],
     keys: dict[str, pa.Array],
-) -> tuple[Part, ...]:
-    parts: list[Part] = []
+    deletions: Mapping[int, Deletions],
+) -> tuple[FilePart, ...]:
+    parts: list[FilePart] = []
     for number, place, start, rows in groups:
         if parts and parts[-1].number == number and parts[-1].groups.stop == place:
             last = parts[-1]
@@ -230,6 +280,11 @@ def _parts(
         )
         alone = range(place, place + 1)
         parts.append(
-            Part(files[number], number, shape, alone, start, rows, own, checksum)
+            FilePart(files[number], number, shape, alone, start, rows, own, checksum)
         )
-    return tuple(parts)
+    return tuple(
+        part._replace(deletions=deletions[part.number].within(part.start, part.rows))
+        if part.number in deletions
+        else part
+        for part in parts
+    )

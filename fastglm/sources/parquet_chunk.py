@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from fastglm.sources import remote
 from fastglm.sources.chunks import Batch, SelfContained, Span
+from fastglm.sources.deletions import Deletions
 from fastglm.sources.footers import (
     READ_ERRORS,
     TAIL_BYTES,
@@ -19,7 +20,7 @@ from fastglm.sources.footers import (
     in_part,
     open_reader,
 )
-from fastglm.sources.layout import Layout, Piece
+from fastglm.sources.layout import BatchSchema, Piece
 from fastglm.sources.storage import File
 
 # Without a buffer, Arrow loads each column of a row group whole.
@@ -29,7 +30,7 @@ PREFETCH_BYTES = 256 * 2**20
 LEAST_BLOCK_BYTES = 256 * 2**10
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """Consecutive row groups of a file, and the keys that its folders give its rows."""
 
     file: File
@@ -40,12 +41,13 @@ class Part(NamedTuple):
     rows: int
     keys: tuple[tuple[str, pa.Scalar], ...]
     checksum: int
+    deletions: Deletions | None = None
 
 
 class _Fetch(NamedTuple):
     """Some of a remote part, and the byte ranges to fetch before decoding it."""
 
-    part: Part
+    part: FilePart
     handle: pa.NativeFile
     metadata: pq.FileMetaData
     tail: tuple[int, bytes]
@@ -57,8 +59,8 @@ class _Fetch(NamedTuple):
 class ParquetChunk(SelfContained):
     """Parts of Parquet files. See `Chunk`."""
 
-    parts: tuple[Part, ...] = field(repr=False)
-    layout: Layout = field(repr=False)
+    parts: tuple[FilePart, ...] = field(repr=False)
+    layout: BatchSchema = field(repr=False)
     rows: int
 
     def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
@@ -118,7 +120,7 @@ class ParquetChunk(SelfContained):
     def _decode(
         self,
         reader: pq.ParquetReader,
-        part: Part,
+        part: FilePart,
         memory: int,
         parallel: bool,
     ) -> Iterator[Piece]:
@@ -138,16 +140,19 @@ class ParquetChunk(SelfContained):
             )
         for table, rows in counted:
             span = Span(part.file.name, part.number, start, rows)
+            live = part.deletions.live(start, rows) if part.deletions else None
             start += rows
+            if table is not None and shape.stored_names != shape.names:
+                table = table.rename_columns(shape.names)
             if table is not None and table.schema.equals(self.layout.schema):
-                yield Piece(table, span)
+                yield Piece(table, span, live)
                 continue
             arrays: dict[str, Any] = {}
             if table is not None:
                 arrays.update(zip(table.schema.names, table.columns, strict=True))
             for name, value in part.keys:
                 arrays[name] = repeated(value, rows)
-            yield self.layout.piece(arrays, span)
+            yield self.layout.piece(arrays, span)._replace(live=live)
         if start != part.start + part.rows:
             raise OSError("its rows are not as many as its footer says")
 
@@ -163,7 +168,7 @@ def repeated(value: pa.Scalar, rows: int) -> pa.Array:
 
 
 def _local_reader(
-    handle: pa.NativeFile, part: Part, memory: int, limit: int
+    handle: pa.NativeFile, part: FilePart, memory: int, limit: int
 ) -> pq.ParquetReader:
     """A reader that streams a large part, and takes in a small file with one read."""
     shape, size = part.shape, part.file.size
@@ -181,7 +186,7 @@ def _local_reader(
     return open_reader(handle, read_dictionary=shape.text_leaves)
 
 
-def _coded_leaves(metadata: pq.FileMetaData, part: Part) -> tuple[int, ...]:
+def _coded_leaves(metadata: pq.FileMetaData, part: FilePart) -> tuple[int, ...]:
     """The text columns that are stored as codes, of about 2 bytes a row at most.
 
     Asked for a dictionary of the others, Arrow would gather every value of the row
@@ -196,7 +201,7 @@ def _coded_leaves(metadata: pq.FileMetaData, part: Part) -> tuple[int, ...]:
     )
 
 
-def _ragged_width(metadata: pq.FileMetaData, part: Part) -> float:
+def _ragged_width(metadata: pq.FileMetaData, part: FilePart) -> float:
     """The stored bytes in a row of the columns whose width the type does not tell."""
     if not part.shape.ragged_leaves or part.rows <= 16_384:
         return 0
@@ -205,7 +210,7 @@ def _ragged_width(metadata: pq.FileMetaData, part: Part) -> float:
     return sum(sizes) / max(group.num_rows, 1)
 
 
-def _plan(part: Part, budget: int) -> list[_Fetch]:
+def _plan(part: FilePart, budget: int) -> list[_Fetch]:
     """A remote part as runs of row groups, of which a few fit the budget at once."""
     file = part.file
     try:

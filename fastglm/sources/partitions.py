@@ -1,60 +1,51 @@
 """Partition keys as columns, and the files that a filter on them leaves."""
 
 import hashlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 
 import pyarrow as pa
 
 from fastglm.errors import DataError, FormulaError
-from fastglm.expressions import Kind
-from fastglm.sources.column_types import TYPE_OF_KIND, convert, plain, unify
-from fastglm.sources.layout import Request
-from fastglm.sources.listing import hive_keys
+from fastglm.expressions import resolve
+from fastglm.sources.column_types import column_type, convert, plain, unify
+from fastglm.sources.folders import hive_keys
+from fastglm.sources.key_types import typed_key
+from fastglm.sources.layout import Request, UnknownColumnError
+from fastglm.sources.names import merged_names, spellings
 from fastglm.sources.pruning import survivors
+from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import File
 
-_PRINTS_BACK = re.compile(r"0|-?[1-9][0-9]{0,19}")
+# The names of the columns that a file stores, given the file's number.
+StoredNames = Callable[[int], Sequence[str]]
 
 
 def hive_columns(files: Sequence[File], request: Request) -> dict[str, pa.Array]:
     """Each needed key's value in each file, null where its path has none."""
-    known = {name for file in files for name in file.keys}
-    return {
-        name: _typed(name, files, request.kinds.get(name))
-        for name in request.needed
-        if name in known
+    spelled = {
+        names: spellings(request.needed, names, f"The path of {file.name}")
+        for names, file in {tuple(file.keys): file for file in files}.items()
     }
-
-
-def _typed(name: str, files: Sequence[File], fitted: Kind | None) -> pa.Array:
-    spelled = [file.keys.get(name) for file in files]
-    texts = pa.array(spelled, pa.string())
-    if texts.null_count == len(texts):
-        return pa.nulls(len(texts))
-    if fitted == "text":
-        return texts
-    whole = all(
-        _PRINTS_BACK.fullmatch(text) for text in set(spelled) if text is not None
-    )
-    candidates = [pa.int64(), pa.uint64()] if whole or fitted == "integer" else []
-    if fitted is not None:
-        candidates += [TYPE_OF_KIND["number" if fitted == "integer" else fitted]]
-    for candidate in candidates:
+    keys = {}
+    for name in request.needed:
+        if not any(name in found for found in spelled.values()):
+            continue
+        texts = [f.keys.get(spelled[tuple(f.keys)].get(name, name)) for f in files]
         try:
-            return texts.cast(candidate)
-        except pa.ArrowInvalid as error:
-            reason = error
-    if fitted is None:
-        return texts
-    raise DataError(
-        f"The partition key {name!r} was of kind {fitted} in the fit, but is not in "
-        f"the folders around {files[0].name}: {reason}. Rename that folder."
-    )
+            keys[name] = typed_key(texts, request.kinds.get(name))
+        except pa.ArrowInvalid as reason:
+            raise DataError(
+                f"The partition key {name!r} was of kind {request.kinds[name]} in the "
+                f"fit, but is not in the folders around {files[0].name}: {reason}. "
+                "Rename that folder."
+            ) from None
+    return keys
 
 
-def passing(count: int, keys: dict[str, pa.Array], request: Request) -> list[int]:
+def passing(count: int, keys: Mapping[str, pa.Array], request: Request) -> list[int]:
     """The numbers of the files whose keys the filter does not rule out."""
     if not keys or not request.selection.filters:
         return list(range(count))
@@ -63,20 +54,93 @@ def passing(count: int, keys: dict[str, pa.Array], request: Request) -> list[int
         for name, array in keys.items()
         if name in request.selection.compared and plain(array.type) != pa.null()
     }
+    types = {n: column_type(n, a.type, keys=keys[n]) for n, a in constants.items()}
     try:
-        mask = survivors(request.selection.filters, count, constants, {})
+        filters = [resolve(test, types) for test in request.selection.filters]
+        mask = survivors(filters, count, constants, {})
     except FormulaError:  # the files may hold the key too, in a type that suits
         return list(range(count))
     return list(compress(range(count), mask))
 
 
+def unpruned(
+    files: Sequence[File],
+    keys: Mapping[str, pa.Array],
+    request: Request,
+    names_of: StoredNames,
+) -> list[int]:
+    """The numbers of the files that the filter must see.
+
+    A folder's key rules out only files that do not store that column themselves. On a
+    disk each is asked. On an object store, where that would undo the pruning, one file
+    of each form of path is, and all of them only if one such stores a key.
+    """
+    numbers = passing(len(files), keys, request)
+    ruled_out = sorted(set(range(len(files))).difference(numbers))
+    if not ruled_out:
+        return numbers
+    compared = [name for name in request.selection.compared if name in keys]
+
+    def stores_a_key(number: int) -> bool:
+        names = _readable(names_of, number)
+        return bool(spellings(compared, names, files[number].name))
+
+    if files[ruled_out[0]].store.is_remote:
+        by_form = {_form_of_path(files[number]): number for number in ruled_out}
+        if not any(list(in_parallel(stores_a_key, [*by_form.values(), *numbers[:1]]))):
+            return numbers
+        stores = list(in_parallel(stores_a_key, ruled_out))
+    else:
+        stores = list(map(stores_a_key, ruled_out))
+    return sorted([*numbers, *compress(ruled_out, stores)])
+
+
+def _readable(names_of: StoredNames, number: int) -> Sequence[str]:
+    """The columns of a file in a partition that is not wanted, and may be broken."""
+    try:
+        return names_of(number)
+    except DataError:
+        return ()
+
+
+def _form_of_path(file: File) -> str:
+    """A file's folder, without the values of its keys."""
+    return re.sub("=[^/]*", "=", file.url.rpartition("/")[0])
+
+
+def require_columns(
+    files: Sequence[File],
+    numbers: Sequence[int],
+    known: Iterable[str],
+    request: Request,
+    names_of: StoredNames,
+) -> None:
+    """Refuse a column that the files with these `numbers` lack, having only `known`.
+
+    If other partitions have it, the fault is the data's, and not the formula's.
+    """
+    try:
+        request.require(dict.fromkeys(known))
+    except UnknownColumnError as unknown:
+        others = sorted(set(range(len(files))).difference(numbers))
+        by_folder = {os.path.dirname(files[n].url): n for n in others}
+        for number in list(by_folder.values())[:: max(len(by_folder) // 8, 1)]:
+            names = _readable(names_of, number)
+            if spellings([unknown.column], names, files[number].name):
+                partition = os.path.dirname(files[numbers[0]].name)
+                raise DataError(
+                    f"The partition {partition} has no column {unknown.column!r}, which "
+                    f"{files[number].name} has. Write that partition again, with it."
+                ) from None
+        raise
+
+
 def key_names(files: Sequence[File], folders: Sequence[str]) -> list[str]:
     """The keys that count as columns for `y ~ .`: not those above the named folder."""
-    names = dict.fromkeys(name for file in files for name in file.keys)
     above = hive_keys(folders[0]) if len(folders) == 1 else files[0].keys
     return [
         name
-        for name in names
+        for name in merged_names(list(file.keys) for file in files)
         if name not in above or len({file.keys.get(name) for file in files}) > 1
     ]
 

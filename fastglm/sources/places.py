@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from fastglm.sources.datasets import dataset
+from fastglm.sources.folders import is_hidden
 from fastglm.sources.storage import local_path, public_name
 
 # Hidden from a listing, but read as part of their table.
@@ -53,10 +54,6 @@ def would_read(data: Any, location: str) -> bool:
                 ):
                     return True
     return False
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def _absolute(location: str) -> str:

@@ -1,58 +1,42 @@
 """File systems: reaching them, and reporting their failures without their secrets."""
 
-import errno
 import os
-import pickle
 import re
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from fastglm.errors import ArgumentError, DataError, Error, TransientError, suggestion
+from fastglm.errors import DataError, Error, TransientError
+from fastglm.sources import s3
+from fastglm.sources.failures import Cause, cause_of, http_status
 
 _URL = re.compile(
-    r"(?P<scheme>[A-Za-z][\w+.-]+)://(?:(?P<user>[^/@:]*):(?P<password>[^@]*)@)?"
+    r"(?P<scheme>[A-Za-z][\w+.-]+)://"
+    r"(?:(?P<user>[^/@:]*):(?!\d{1,5}/)(?P<password>[^@]*)@)?"  # and not host:port/
     r"(?P<path>.*?)(?:\?(?P<query>[\w.-]+=.*))?",
     re.DOTALL,
 )
-_S3_SPELLINGS = {
-    "key": "access_key",
-    "access_key_id": "access_key",
-    "username": "access_key",
-    "secret": "secret_key",
-    "secret_access_key": "secret_key",
-    "password": "secret_key",
-    "token": "session_token",
-    "anon": "anonymous",
-    "skip_signature": "anonymous",
-    "endpoint": "endpoint_override",
-    "endpoint_url": "endpoint_override",
-    "region_name": "region",
-    "default_region": "region",
-}
-_S3_OPTIONS = {
-    *_S3_SPELLINGS.values(),
-    *("scheme", "request_timeout", "connect_timeout", "retry_strategy"),
-    *("role_arn", "session_name", "external_id", "proxy_options", "tls_ca_file_path"),
-    *("force_virtual_addressing", "allow_bucket_creation", "default_metadata"),
-}
 _ARROW_SCHEMES = {"gs", "gcs", "hdfs", "abfs", "abfss"}
 _HARMLESS = re.compile("region|scheme|anon|allow|force|timeout|endpoint", re.IGNORECASE)
-_DENIED = re.compile(
-    r"ACCESS_DENIED|AccessDenied|InvalidAccessKey|INVALID_ACCESS_KEY|Signature|"
-    r"SIGNATURE|NO_SUCH_BUCKET|Forbidden|Unauthorized|status 40[13]"
-)
-_OUTAGE = re.compile(
-    r"AWS Error|google::cloud|Azure|curl|error sending request|[Tt]imed out"
-)
-_LASTING = {errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR}
-_LASTING |= {errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
+_ADVICE = {
+    Cause.EXPIRED: "The credentials have expired or are not valid: renew them.",
+    Cause.REGION: "The bucket is in another region: name it in storage_options.",
+    Cause.DENIED: "Check the URL, and that the credentials are right and have not "
+    "expired.",
+    Cause.ENCRYPTED: "It is encrypted, and fastglm takes no keys: read it with its "
+    "keys, and give that table.",
+}
+_PARQUET_MAGIC = (b"PAR1", b"PARE")
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation failed while a file was being read."""
 
 
 def public_name(location: str) -> str:
@@ -63,7 +47,8 @@ def public_name(location: str) -> str:
 
 def local_path(location: str) -> str | None:
     """The path that a location names on this machine, or None if it is remote."""
-    url = _URL.fullmatch(location)
+    # Hadoop writes file:/path for file:///path.
+    url = _URL.fullmatch(re.sub("^file:/(?!/)", "file:///", location))
     if url is None:
         return location if os.path.exists(location) else os.path.expanduser(location)
     if url["scheme"].lower() != "file":
@@ -82,48 +67,30 @@ def resolve_filesystem(
     return Store(location, storage_options or {}).root
 
 
-def s3_options(location: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrow's names for S3 options in the URL or spelled as s3fs, boto or Polars do."""
-    url = _URL.fullmatch(location)
-    assert url is not None
-    given: dict[str, Any] = dict(parse_qsl(url["query"] or ""))
-    if url["user"]:
-        given |= {"key": unquote(url["user"]), "secret": unquote(url["password"])}
-    given |= options
-    given |= given.pop("client_kwargs", None) or {}
-    settings = {}
-    for spelling, value in given.items():
-        name = spelling.lower().removeprefix("aws_")
-        name = _S3_SPELLINGS.get(name, name)
-        if value is None or name == "allow_http":
-            continue
-        if name == "use_ssl":
-            name, value = "scheme", "https" if value else "http"
-        if name not in _S3_OPTIONS:
-            raise ArgumentError(
-                f"S3 has no storage option {spelling!r}."
-                + suggestion(name, [*_S3_OPTIONS, *_S3_SPELLINGS])
-            )
-        is_flag = name.startswith(("anonymous", "allow", "force"))
-        settings[name] = str(value).lower() in ("true", "1") if is_flag else value
-    return settings
+class _FailingAsOSError:
+    """An fsspec file system or file, whose packages each raise errors of their own."""
 
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
 
-@lru_cache(maxsize=8)
-def _s3(bucket: str, pickled_settings: bytes, environment: object) -> pafs.FileSystem:
-    """One client for each process, so that chunks share its connections."""
-    settings = pickle.loads(pickled_settings)
-    placed = (
-        "AWS_REGION",
-        "AWS_DEFAULT_REGION",
-        "AWS_ENDPOINT_URL",
-        "AWS_ENDPOINT_URL_S3",
-    )
-    if not settings.keys() & {"region", "endpoint_override"} and not any(
-        name in os.environ for name in placed
-    ):
-        settings["region"] = pafs.resolve_s3_region(bucket)
-    return pafs.S3FileSystem(**settings)
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._inner, name)
+        if not callable(member):
+            return member
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            try:
+                result = member(*arguments, **options)
+            except Exception as error:
+                # Over HTTP, fsspec calls a file absent whatever the server answered.
+                is_absent = http_status(error) in (None, 404, 410)
+                if isinstance(error, OSError | MemoryError) and is_absent:
+                    raise
+                reason = error.__cause__ or error
+                raise OSError(f"{type(reason).__name__}: {reason}") from error
+            return _FailingAsOSError(result) if name == "open" else result
+
+        return call
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
@@ -190,18 +157,42 @@ class File(NamedTuple):
     def failure(self, error: Exception, form: str) -> Error:
         """Why reading failed: the file changed, storage failed, or it is not `form`."""
         self.check()
+        if form == "Parquet" and self._is_another_format():
+            return DataError(
+                f"{self.name} is not a Parquet file, and is not named as CSV. Save it "
+                "as either, or choose the data files with a glob, such as *.parquet."
+            )
         return self.store.failure(self.name, error, form)
+
+    def _is_another_format(self) -> bool:
+        """Whether it has content, with Parquet's mark at neither end."""
+        width = len(_PARQUET_MAGIC[0])
+        if self.size < width:
+            return False
+        try:
+            with self.open() as handle:
+                ends = (
+                    handle.read_at(width, 0),
+                    handle.read_at(width, self.size - width),
+                )
+        except (OSError, pa.ArrowException):
+            return False
+        return not any(end in _PARQUET_MAGIC for end in ends)
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """A picklable way to a file system: a URL and its options, or none if local."""
+    """A picklable way to a file system: a URL and its options, or none if local.
+
+    With a `system` that another library made, the options only tell what is secret.
+    """
 
     location: str = field(default="", repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    system: pafs.FileSystem | None = field(default=None, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.location, self.options)
+        return Store, (self.location, self.options, self.system)
 
     @property
     def is_remote(self) -> bool:
@@ -209,25 +200,41 @@ class Store:
 
     @property
     def is_s3(self) -> bool:
-        return self.location.lower().startswith(("s3://", "s3a://"))
+        return self.location.lower().startswith(("s3://", "s3a://", "s3n://"))
+
+    @property
+    def s3_settings(self) -> dict[str, Any]:
+        """The options, and those in the URL, as Arrow's S3 client names them."""
+        url = _URL.fullmatch(self.location)
+        assert url is not None
+        given: dict[str, Any] = dict(parse_qsl(url["query"] or ""))
+        if url["user"]:
+            given |= {"key": unquote(url["user"]), "secret": unquote(url["password"])}
+        return s3.arrow_settings({**given, **self.options})
 
     @cached_property
     def root(self) -> tuple[pafs.FileSystem, str]:
         """The remote file system, and the URL's path in it."""
         name = public_name(self.location)
         scheme, _, path = name.partition("://")
+        host, _, inner = path.rstrip("/").partition("/")
         try:
+            if self.system is not None:
+                bucket = "" if scheme in ("hdfs", "viewfs") else host.partition("@")[0]
+                return self.system, f"{bucket}/{inner}".rstrip("/")
             if self.is_s3:
-                settings = pickle.dumps(s3_options(self.location, self.options))
-                aws = tuple(i for i in os.environ.items() if i[0].startswith("AWS_"))
-                return _s3(path.partition("/")[0], settings, aws), path.rstrip("/")
+                return s3.client(host, self.s3_settings), path.rstrip("/")
             if scheme in _ARROW_SCHEMES and not self.options:
-                system, path = pafs.FileSystem.from_uri(self.location)
-                return system, path.rstrip("/")
+                # The path is literal, as on S3, but Arrow would decode it as a URI's.
+                head, _, query = self.location.partition(path)
+                system, top = pafs.FileSystem.from_uri(f"{head}{host}/{query}")
+                parts = [top.rstrip("/"), inner] if top else [inner]
+                return system, "/".join(parts).rstrip("/")
             import fsspec
 
             system, path = fsspec.core.url_to_fs(self.location, **self.options)
-            return pafs.PyFileSystem(pafs.FSSpecHandler(system)), path.rstrip("/")
+            handler = pafs.FSSpecHandler(_FailingAsOSError(system))
+            return pafs.PyFileSystem(handler), path.rstrip("/")
         except Error:
             raise
         except (
@@ -250,29 +257,40 @@ class Store:
             return None
         return status.st_size, status.st_mtime_ns
 
+    def read(self, path: str, name: str) -> bytes:
+        """The whole of a small file, such as an entry of a log."""
+        system = self.root[0] if self.is_remote else pafs.LocalFileSystem()
+        try:
+            with system.open_input_stream(path, compression=None) as stream:
+                return bytes(stream.read())
+        except (OSError, pa.ArrowException) as error:
+            raise self.failure(name, error) from None
+
     def failure(self, name: str, error: Exception, form: str = "") -> Error:
-        """A library's exception as ours. Raise it `from None`: it may hold secrets."""
+        """A library's exception as ours. Raise it `from None`: it may hold secrets.
+
+        `form` is the format of a file whose content may be to blame.
+        """
         reason = " ".join(self._without_secrets(str(error)).split())[:400].rstrip(".")
         reason = "".join(c if c.isprintable() else "?" for c in reason)
-        number = getattr(error, "errno", None)
-        if isinstance(error, PermissionError) or (
-            self.is_remote and _DENIED.search(str(error))
-        ):
-            advice = (
-                "the URL and storage_options" if self.is_remote else "its permissions"
+        # A word in a path must not pass for a cause.
+        words = re.sub(r"'[^']*/[^']*'|\S*[/\\]\S*", "", str(error))
+        cause = cause_of(error, words, self.is_remote)
+        if cause is Cause.MEMORY:
+            return OutOfMemoryError(
+                f"Memory ran out while reading {name}: {reason}. "
+                "Lower memory=, or use fewer columns."
             )
-            return DataError(f"Cannot read {name}: {reason}. Check {advice}.")
-        if (
-            isinstance(error, ConnectionError | TimeoutError)
-            or (number is not None and number not in _LASTING)
-            or (self.is_remote and _OUTAGE.search(str(error)))
-        ):
+        if cause is Cause.OUTAGE:
             return TransientError(f"Storage failed on {name}: {reason}. Try again.")
-        if not form:
-            return DataError(f"Cannot read {name}: {reason}.")
-        return DataError(
-            f"Cannot read {name} as {form}: {reason}. Replace or remove it."
-        )
+        if cause is Cause.DAMAGE and form:
+            return DataError(
+                f"Cannot read {name} as {form}: {reason}. Replace or remove it."
+            )
+        advice = _ADVICE.get(cause, "")
+        if cause is Cause.DENIED and not self.is_remote:
+            advice = "Check its permissions."
+        return DataError(f"Cannot read {name}: {reason}. {advice}".rstrip())
 
     def _without_secrets(self, text: str) -> str:
         secrets = list(_secrets(self.options))

@@ -23,7 +23,7 @@ from fastglm.sources.chunks import (
 )
 from fastglm.sources.column_types import effective, in_doubt
 from fastglm.sources.frames import ArrowFrame, Frame, PandasFrame, PolarsFrame
-from fastglm.sources.layout import Layout, Piece, Request, refuse_repeated_names
+from fastglm.sources.layout import BatchSchema, Piece, Request, refuse_repeated_names
 from fastglm.sources.storage import LOCAL, File
 
 
@@ -85,7 +85,7 @@ def open_table(data: Any, request: Request) -> Source:
     return request.source(layout, chunks, rows)
 
 
-def _layout(frame: Frame, request: Request, is_whole: bool) -> Layout:
+def _layout(frame: Frame, request: Request, is_whole: bool) -> BatchSchema:
     stored = {n: dict.fromkeys(frame.types(n), request.name) for n in request.needed}
     seen = dict(stored)
     for name in request.needed:
@@ -102,7 +102,9 @@ def _needs(array: pa.Array | pa.ChunkedArray) -> pa.DataType:
     return effective(kind, empty, ends)
 
 
-def _pieces(frame: Frame, span: Span, layout: Layout, limit: int) -> Iterator[Piece]:
+def _pieces(
+    frame: Frame, span: Span, layout: BatchSchema, limit: int
+) -> Iterator[Piece]:
     """A frame's rows, converted a batch at a time."""
     names = frame.names
     for start in range(0, span.rows, limit):
@@ -124,7 +126,7 @@ class FrameChunk(SelfContained):
 
     frame: Frame = field(repr=False)
     span: Span
-    layout: Layout = field(repr=False)
+    layout: BatchSchema = field(repr=False)
 
     @property
     def rows(self) -> int:
@@ -142,7 +144,7 @@ class PartitionChunk:
 
     needs: Any = field(repr=False)
     span: Span
-    layout: Layout = field(repr=False)
+    layout: BatchSchema = field(repr=False)
     rows: None = None
 
     def given(self, value: Any) -> FrameChunk:
@@ -196,7 +198,7 @@ class QueryChunk(SelfContained):
 
     query: Any = field(repr=False)
     name: str
-    layout: Layout = field(repr=False)
+    layout: BatchSchema = field(repr=False)
     rows: None = None
 
     def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:
@@ -214,7 +216,7 @@ class QueryChunk(SelfContained):
 
 
 def _streamed(
-    frames: Iterable[Frame], span: Span, layout: Layout, limit: int
+    frames: Iterable[Frame], span: Span, layout: BatchSchema, limit: int
 ) -> Iterator[Piece]:
     names = list(dict.fromkeys(layout.schema.names))
     for frame in frames:
@@ -239,7 +241,7 @@ class DatasetChunk(SelfContained):
     parts: Sequence[tuple[Any, int, File | None]] = field(repr=False)
     schema: pa.Schema = field(repr=False)
     name: str
-    layout: Layout = field(repr=False)
+    layout: BatchSchema = field(repr=False)
     rows: None = None
 
     def batches(self, memory: int, parallel: bool = False) -> Iterator[Batch]:

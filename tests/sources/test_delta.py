@@ -26,21 +26,14 @@ def test_the_files_of_a_table_are_never_read_around_its_log(tmp_path, read):
             read(data, ["x"])
 
 
-@pytest.mark.parametrize("feature", ["deletionVectors", "somethingNew"])
-def test_a_feature_that_is_not_applied_is_refused_by_name(tmp_path, read, feature):
+def test_a_feature_that_is_not_applied_is_refused_by_name(tmp_path, read):
+    feature = "somethingNew"
     deltalake.write_deltalake(tmp_path, TABLE)
     protocol = {"minReaderVersion": 3, "minWriterVersion": 7}
     protocol |= {"readerFeatures": [feature], "writerFeatures": [feature]}
     log = tmp_path / "_delta_log" / f"{1:020}.json"
     log.write_text(json.dumps({"protocol": protocol}))
     with pytest.raises(DataError, match=feature):
-        read(tmp_path, ["x"])
-
-
-def test_column_mapping_is_refused_by_name(tmp_path, read):
-    mapping = {"delta.columnMapping.mode": "name"}
-    deltalake.write_deltalake(tmp_path, TABLE, configuration=mapping)
-    with pytest.raises(DataError, match="column mapping"):
         read(tmp_path, ["x"])
 
 
