@@ -87,6 +87,7 @@ class SelfContained:
 class Source:
     """An input, opened for some of its columns. `zones` are those of its timestamps.
 
+    `schema` is that of `Batch.table`.
     It is `costly` if reading it again takes much longer than reading a local copy.
     """
 
@@ -99,6 +100,7 @@ class Source:
     kept_schema: pa.Schema = field(repr=False)
     zones: dict[str, str] = field(default_factory=dict)
     types: dict[str, ColumnType] = field(default_factory=dict)
+    schema: pa.Schema = field(repr=False, default_factory=lambda: pa.schema([]))
     costly: bool = False
 
 

@@ -82,9 +82,10 @@ class Request:
                 listed = ", ".join(repr(name[:40]) for name in names[:8])
                 listed += ", ..." if len(names) > 8 else "."
                 hint = suggestion(column, names) or f" It has {listed}"
-                error = UnknownColumnError(
-                    f"There is no column {column!r} in {self.name}.{hint}{advice}"
-                )
+                message = f"There is no column {column!r} in {self.name}.{hint}{advice}"
+                if column in self.kinds:  # the fit had it, so the formula is right
+                    raise DataError(message)
+                error = UnknownColumnError(message)
                 error.column = column
                 raise error
 
@@ -102,14 +103,17 @@ class Request:
         stored: Mapping[str, Sightings],
         orders: Mapping[str, Orders] = {},
         keys: Mapping[str, pa.Array] = {},
+        known: Mapping[str, ColumnType] = {},
     ) -> "BatchSchema":
         """The layout for columns whose values need the types `seen`, as `stored`.
 
         `orders` are those of ordered categories, and `keys` the partitions' values.
+        Types that are `known` from an earlier read stand as they are.
         """
         fields = [(c, unify(c, seen[c], self.kinds.get(c))) for c in self.computed]
         kinds = {name: kind_of(kind) for name, kind in fields}
         types = {n: column_type(n, t, orders.get(n), keys.get(n)) for n, t in fields}
+        types |= {name: known[name] for name in self.computed if name in known}
         filters = tuple(resolve(test, types) for test in self.selection.filters)
         for test in filters:
             require_condition(test, kinds)
@@ -154,6 +158,7 @@ class Request:
             kept,
             zones,
             types,
+            layout.shown,
         )
 
 

@@ -193,7 +193,8 @@ def _remote(store: Store, logs: CommitLogs) -> _Found | TableRoot:
     system, path = store.root
     name = public_name(store.location).rstrip("/")
     info = system.get_file_info(path)
-    if info.is_file and not _is_folder_marker(info):
+    is_marker = info.size == 0 and Folder(store, path, name).entries()
+    if info.is_file and not is_marker:
         keys = hive_keys(name.rpartition("/")[0])
         file = File(store, path, name, *remote_stamp(info), keys)
         return _Found([file], is_one_file=True)

@@ -97,7 +97,7 @@ def s3_server():
 
 @pytest.fixture
 def s3(s3_server):
-    """The server, with a new bucket at `url`, and `put` to write a table there."""
+    """The server, with a new bucket at `url`, `put` for a table, `upload` for a folder."""
     state = s3_server
     state.delay, state.status, state.denied = 0.0, None, None
     state.url = f"s3://b{uuid.uuid4().hex}"
@@ -109,5 +109,11 @@ def s3(s3_server):
         path = f"{state.bucket}/{name}"
         pq.write_table(pa.table(table), path, filesystem=state.system, **options)
 
-    state.put = put
+    def upload(folder, prefix):
+        for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+            name = f"{state.bucket}/{prefix}{path.relative_to(folder)}"
+            with state.system.open_output_stream(name, compression=None) as stream:
+                stream.write(path.read_bytes())
+
+    state.put, state.upload = put, upload
     return state

@@ -6,6 +6,7 @@ import pytest
 
 from fastglm.errors import ArgumentError, DataError, TransientError
 from fastglm.sources import dataset, open_source, remote
+from fastglm.sources.storage import Store
 
 
 def at(s3, path, **options):
@@ -96,3 +97,20 @@ def test_options_in_other_libraries_spellings(s3, read):
     assert read(data, ["x"]).values == {"x": [1]}
     with pytest.raises(ArgumentError, match="'secrt'. Did you mean 'secret'"):
         read(at(s3, "t.parquet", secrt="c"), ["x"])
+
+
+def test_the_endpoint_may_come_from_the_environment(s3, read, monkeypatch):
+    s3.put("t.parquet", {"x": [1]})
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.options["endpoint_url"])
+    data = at(s3, "t.parquet", endpoint_url=None)
+    settings = Store(data.data, data.storage_options).s3_settings
+    assert settings["endpoint_override"] == s3.options["endpoint_url"]
+    assert read(data, ["x"]).values == {"x": [1]}
+
+
+def test_empty_objects_that_mark_folders_are_not_files(s3, read):
+    s3.put("lake.v2/k=0.5/a.parquet", {"x": [1]})
+    for marker in ["lake.v2", "lake.v2/k=0.5", "lake.v2/k=2", "lake.v2/old"]:
+        s3.system.open_output_stream(f"{s3.bucket}/{marker}").close()
+    for path in ["lake.v2", "lake.v2/k=0.5", "lake.v2/*"]:
+        assert read(at(s3, path), ["x"]).values == {"x": [1]}
