@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 from fastglm.errors import DataError
 from fastglm.sources.column_types import is_text, plain
 from fastglm.sources.layout import refuse_repeated_names
+from fastglm.sources.logical_types import parquet_types
 from fastglm.sources.names import is_nameless_index, saved_index, spellings
+from fastglm.sources.orders import Order, is_ordered, parquet_orders
 from fastglm.sources.remote import Fetched
 from fastglm.sources.storage import File
 
@@ -50,12 +52,16 @@ class ColumnStatistics(NamedTuple):
 
 
 class Footer(NamedTuple):
-    """A file's shape, its row groups' lengths, and some columns' statistics."""
+    """A file's shape, its row groups' lengths, and some columns' statistics.
+
+    `orders` has those of each ordered category.
+    """
 
     shape: Shape
     groups: tuple[int, ...]
     statistics: dict[str, list[ColumnStatistics]]
     checksum: int
+    orders: dict[str, list[Order]]
 
 
 def open_reader(source: pa.NativeFile, **options: Any) -> pq.ParquetReader:
@@ -86,6 +92,14 @@ def in_part(
     return pa.PythonFile(Fetched(handle, size, held), "r")
 
 
+class _Schemas(NamedTuple):
+    """A file's columns in Parquet's types, in Arrow's, and as its writer noted them."""
+
+    physical: pq.ParquetSchema
+    arrow: pa.Schema
+    declared: pa.Schema | None
+
+
 class FooterReader:
     """Reads footers, working out a shape only when the schema differs from the last."""
 
@@ -98,7 +112,8 @@ class FooterReader:
         self._needed, self._computed, self._naming = needed, computed, naming
         self._shapes: dict[Shape, Shape] = {}
         self._last: tuple[pq.ParquetSchema, bytes | None, Shape] | None = None
-        self._last_new: tuple[pa.Schema, pa.Schema, Shape] | None = None
+        self._last_new: tuple[_Schemas, Shape] | None = None
+        self._orders: dict[Order, Order] = {}  # so that alike files share one
 
     def read(self, file: File, watched: Collection[str] = ()) -> Footer:
         """A file's footer, with the statistics of the `watched` columns."""
@@ -132,35 +147,39 @@ class FooterReader:
         if shape.leaves and _is_signed(source, file, metadata):
             _refuse_encrypted(reader, shape, file)
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-        statistics = {}
+        statistics, orders = {}, {}
         for name, stored, kind in zip(shape.names, shape.stored_names, shape.types):
+            if is_ordered(kind) and is_text(kind) and name in self._computed:
+                found = parquet_orders(reader, reader.column_paths.index([stored]))
+                orders[name] = [self._orders.setdefault(o, o) for o in found]
             if name in watched and [stored] in reader.column_paths:
                 leaf, kind = reader.column_paths.index([stored]), plain(kind)
                 statistics[name] = [_statistics(g.column(leaf), kind) for g in groups]
-        return Footer(shape, tuple(g.num_rows for g in groups), statistics, crc)
+        return Footer(shape, tuple(g.num_rows for g in groups), statistics, crc, orders)
 
     def _shape(
         self, reader: pq.ParquetReader, encoded: bytes | None, file: str
     ) -> Shape:
         """`encoded` is the schema of the table that an Arrow writer was given."""
-        schema = declared = reader.schema_arrow
+        schema, declared = reader.schema_arrow, None
         if encoded:
             declared = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
         # pandas notes each file's index there, so the bytes differ where no type does.
         last = self._last_new
         by_ids = self._naming is not None  # which are in the fields' metadata
-        if last and last[0].equals(schema, by_ids) and last[1].equals(declared):
-            return last[2]
+        schemas = _Schemas(reader.metadata.schema, schema, declared)
+        if last and last[0] == schemas and last[0].arrow.equals(schema, by_ids):
+            return last[1]
         shape = self._new_shape(reader, schema, declared, file)
         shape = self._shapes.setdefault(shape, shape)
-        self._last_new = schema, declared, shape
+        self._last_new = schemas, shape
         return shape
 
     def _new_shape(
         self,
         reader: pq.ParquetReader,
         schema: pa.Schema,
-        declared: pa.Schema,
+        declared: pa.Schema | None,
         file: str,
     ) -> Shape:
         if self._naming is None:
@@ -168,11 +187,7 @@ class FooterReader:
         else:
             spelled = self._naming(schema, file)
         refuse_repeated_names(schema.names, spelled.values(), file)
-        stored = dict(zip(schema.names, schema.types, strict=True))
-        for name, kind in zip(declared.names, declared.types, strict=True):
-            # Arrow restores only dictionaries of text, but categories are factors.
-            if pa.types.is_dictionary(kind) and name in stored:
-                stored[name] = pa.dictionary(pa.int32(), plain(stored[name]))
+        stored = parquet_types(reader, declared)
         under: dict[str, list[int]] = {}
         for leaf, path in enumerate(reader.column_paths):
             under.setdefault(path[0], []).append(leaf)

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.errors import DataError
-from fastglm.sources.orders import Order, is_ordered, order_of
+from fastglm.sources.names import spellings
+from fastglm.sources.orders import Order, order_of
 
 _SCAN_ROWS = 1_000_000
 
@@ -29,7 +30,11 @@ class Frame(ABC):
 
     @abstractmethod
     def select(self, names: Sequence[str]) -> "Frame":
-        """A view of these columns."""
+        """A view of these columns, under these names."""
+
+    def spelled(self, names: Sequence[str]) -> dict[str, str]:
+        """The table's own name for each of these, which may differ in case."""
+        return dict(zip(names, names)) | spellings(names, self.names, "The table")
 
     @abstractmethod
     def column(self, name: str) -> pa.Array | pa.ChunkedArray:
@@ -44,10 +49,9 @@ class Frame(ABC):
         return {self.select([name]).slice(0, 0).column(name).type}
 
     def orders(self, name: str) -> Iterator[Order]:
-        """The orders that parts of a column have, if it is an ordered category."""
+        """The orders that the parts of an ordered category have."""
         array = self.select([name]).slice(0, 0).column(name)
-        if is_ordered(array.type):
-            yield from map(order_of, getattr(array, "chunks", [array]))
+        return map(order_of, getattr(array, "chunks", [array]))
 
     def scan(self, name: str) -> Iterator[pa.Array | pa.ChunkedArray]:
         """A whole column, a part at a time."""
@@ -71,14 +75,15 @@ class ArrowFrame(Frame):
         return self.table.column_names
 
     def select(self, names: Sequence[str]) -> "Frame":
-        return type(self)(self.table.select(list(names)))
+        spelled = self.spelled(names)
+        chosen = self.table.select(list(spelled.values()))
+        return type(self)(chosen.rename_columns(list(spelled)) if names else chosen)
 
     def column(self, name: str) -> pa.ChunkedArray:
         return self.table.column(name)
 
     def orders(self, name: str) -> Iterator[Order]:
-        if is_ordered(self.column(name).type):
-            yield from map(order_of, self.column(name).chunks)
+        return map(order_of, self.column(name).chunks)
 
 
 def _read_stream(content: pa.Buffer) -> ArrowFrame:
@@ -93,7 +98,9 @@ class PolarsFrame(Frame):
         return self.table.columns
 
     def select(self, names: Sequence[str]) -> "Frame":
-        return type(self)(type(self.table)([self.table.get_column(n) for n in names]))
+        spelled = self.spelled(names).items()
+        chosen = [self.table.get_column(own).alias(name) for name, own in spelled]
+        return type(self)(type(self.table)(chosen))
 
     def column(self, name: str) -> pa.Array:
         import polars as pl
@@ -117,7 +124,9 @@ class PandasFrame(Frame):
 
     def select(self, names: Sequence[str]) -> "PandasColumns":
         labels = dict(zip(self.names, self.table.columns, strict=True))
-        return PandasColumns({n: self.table[labels[n]].array for n in names}, len(self))
+        spelled = self.spelled(names).items()
+        arrays = {name: self.table[labels[own]].array for name, own in spelled}
+        return PandasColumns(arrays, len(self))
 
     def column(self, name: str) -> pa.Array | pa.ChunkedArray:
         return self.select([name]).column(name)

@@ -119,6 +119,12 @@ def parquet_types(reader: Any, declared: pa.Schema | None) -> dict[str, pa.DataT
     return stored
 
 
+def lacks_type(stored: pa.DataType) -> bool:
+    """Whether Arrow may decode a column of `parquet_types` in a plainer type."""
+    entries = stored.value_type if types.is_dictionary(stored) else stored
+    return _extension(stored) == _PERIOD or bool(getattr(entries, "tz", None))
+
+
 def as_stored(array: pa.Array, stored: pa.DataType) -> pa.Array:
     """A decoded Parquet column, with the zone or the periods of `parquet_types`."""
     if _extension(stored) == _PERIOD and types.is_integer(array.type):

@@ -21,6 +21,7 @@ from fastglm.sources.footers import (
 )
 from fastglm.sources.layout import BatchSchema, Request
 from fastglm.sources.names import spellings
+from fastglm.sources.orders import Order
 from fastglm.sources.parquet_chunk import FilePart, ParquetChunk
 from fastglm.sources.pruning import Bounds, survivors
 from fastglm.sources.remote import in_parallel
@@ -197,7 +198,12 @@ def _layout(
     if doubts:
         needs = _needs([files[number] for number in footers], doubts, naming)
         seen = stored | {name: needs[name] | from_paths[name] for name in doubts}
-    return request.layout(seen, stored, keys=keys)
+    orders: dict[str, dict[Order, str]] = {}
+    for number, footer in footers.items():
+        for name, found in footer.orders.items():
+            for order in found:
+                orders.setdefault(name, {}).setdefault(order, files[number].name)
+    return request.layout(seen, stored, orders, keys)
 
 
 def _needs(files: Sequence[File], names: Sequence[str], naming: Naming | None) -> Seen:
@@ -274,7 +280,7 @@ def _parts(
             longer = range(last.groups.start, place + 1)
             parts[-1] = last._replace(groups=longer, rows=last.rows + rows)
             continue
-        shape, _, _, checksum = footers[number]
+        shape, checksum = footers[number].shape, footers[number].checksum
         own = tuple(
             (n, array[number]) for n, array in keys.items() if n not in shape.names
         )

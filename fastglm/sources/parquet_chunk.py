@@ -21,6 +21,7 @@ from fastglm.sources.footers import (
     open_reader,
 )
 from fastglm.sources.layout import BatchSchema, Piece
+from fastglm.sources.logical_types import as_stored, lacks_type
 from fastglm.sources.storage import File
 
 # Without a buffer, Arrow loads each column of a row group whole.
@@ -28,6 +29,7 @@ BUFFER_BYTES = 64 * 2**10
 SMALL_FILE_BYTES = 2 * 2**20
 PREFETCH_BYTES = 256 * 2**20
 LEAST_BLOCK_BYTES = 256 * 2**10
+_DELTA_ENCODINGS = frozenset({"DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"})
 
 
 class FilePart(NamedTuple):
@@ -138,12 +140,16 @@ class ParquetChunk(SelfContained):
             counted = (
                 (None, min(size, part.rows - i)) for i in range(0, part.rows, size)
             )
+        retyped = {n: t for n, t in zip(shape.names, shape.types) if lacks_type(t)}
         for table, rows in counted:
             span = Span(part.file.name, part.number, start, rows)
             live = part.deletions.live(start, rows) if part.deletions else None
             start += rows
             if table is not None and shape.stored_names != shape.names:
                 table = table.rename_columns(shape.names)
+            for name, stored in retyped.items():
+                at = table.schema.get_field_index(name)
+                table = table.set_column(at, name, as_stored(table.column(at), stored))
             if table is not None and table.schema.equals(self.layout.schema):
                 yield Piece(table, span, live)
                 continue
@@ -183,7 +189,23 @@ def _local_reader(
         )
     if size <= SMALL_FILE_BYTES and 2 * len(shape.names) >= len(shape.all_names):
         handle = pa.BufferReader(handle.read_buffer(size))
-    return open_reader(handle, read_dictionary=shape.text_leaves)
+    reader = open_reader(handle, read_dictionary=shape.text_leaves)
+    coded = _dictionary_leaves(reader.metadata, part)
+    if coded == shape.text_leaves:
+        return reader
+    return open_reader(handle, metadata=reader.metadata, read_dictionary=coded)
+
+
+def _dictionary_leaves(metadata: pq.FileMetaData, part: FilePart) -> tuple[int, ...]:
+    """The text columns that Arrow can decode as dictionaries: not the delta-encoded."""
+    return tuple(
+        leaf
+        for leaf in part.shape.text_leaves
+        if all(
+            _DELTA_ENCODINGS.isdisjoint(metadata.row_group(at).column(leaf).encodings)
+            for at in part.groups
+        )
+    )
 
 
 def _coded_leaves(metadata: pq.FileMetaData, part: FilePart) -> tuple[int, ...]:
@@ -196,7 +218,7 @@ def _coded_leaves(metadata: pq.FileMetaData, part: FilePart) -> tuple[int, ...]:
     bounds = [(g, 2.5 * g.num_rows + 2**20) for g in groups if g.num_rows > 16_384]
     return tuple(
         leaf
-        for leaf in part.shape.text_leaves
+        for leaf in _dictionary_leaves(metadata, part)
         if all(g.column(leaf).total_uncompressed_size < most for g, most in bounds)
     )
 

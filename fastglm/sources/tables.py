@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,8 @@ from fastglm.sources.chunks import (
 from fastglm.sources.column_types import effective, in_doubt
 from fastglm.sources.frames import ArrowFrame, Frame, PandasFrame, PolarsFrame
 from fastglm.sources.layout import BatchSchema, Piece, Request, refuse_repeated_names
+from fastglm.sources.names import spellings
+from fastglm.sources.orders import Order, is_ordered
 from fastglm.sources.storage import LOCAL, File
 
 
@@ -65,15 +67,17 @@ def open_table(data: Any, request: Request) -> Source:
     """A source on any table."""
     names = table_names(data)
     request.require(names)
-    refuse_repeated_names(names, request.needed, request.name)
+    own = list(spellings(request.needed, names, request.name).values())
+    refuse_repeated_names(names, own, request.name)
+    places = [names.index(name) for name in own] or [0]
     if _is(data, "dask.dataframe", "DataFrame"):
-        return _open_dask(data, request, names)
+        return _open_dask(data, request, places)
     if _is(data, "polars", "LazyFrame"):
-        return _open_query(data, request, names)
+        return _open_query(data, request, places)
     if _is(data, "pyarrow.dataset", "InMemoryDataset"):
-        data = data.to_table(columns=list(request.needed))
+        data = data.to_table(columns=own)
     if _is(data, "pyarrow.dataset", "Dataset"):
-        return _open_dataset(data, request)
+        return _open_dataset(data, request, own)
     whole = _frame(data)
     frame, rows = whole.select(request.needed), len(whole)
     layout = _layout(frame, request, is_whole=True)
@@ -85,13 +89,26 @@ def open_table(data: Any, request: Request) -> Source:
     return request.source(layout, chunks, rows)
 
 
-def _layout(frame: Frame, request: Request, is_whole: bool) -> BatchSchema:
+def _layout(
+    frame: Frame,
+    request: Request,
+    is_whole: bool,
+    orders_of: Callable[[str], dict[Order, str]] | None = None,
+) -> BatchSchema:
+    """The layout of a table, or of a sample of it whose orders `orders_of` finds."""
     stored = {n: dict.fromkeys(frame.types(n), request.name) for n in request.needed}
     seen = dict(stored)
     for name in request.needed:
         if is_whole and in_doubt(stored[name], request.kinds.get(name)):
             seen[name] = dict.fromkeys(map(_needs, frame.scan(name)), request.name)
-    return request.layout(seen, stored)
+    orders = {
+        name: orders_of(name)
+        if orders_of
+        else dict.fromkeys(frame.orders(name), request.name)
+        for name in request.computed
+        if any(map(is_ordered, stored[name]))
+    }
+    return request.layout(seen, stored, orders)
 
 
 def _needs(array: pa.Array | pa.ChunkedArray) -> pa.DataType:
@@ -155,14 +172,17 @@ class PartitionChunk:
         return self.given(self.needs.compute()).batches(memory, parallel)
 
 
-def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
-    data = data[
-        [data.columns[names.index(name)] for name in request.needed or names[:1]]
-    ]
+def _open_dask(data: Any, request: Request, places: list[int]) -> Source:
+    data = data[[data.columns[at] for at in places]]
     partitions = data.to_delayed()
     sample = PandasFrame(data._meta).select(request.needed)
     unsure = [name for name, array in sample.table.items() if _is_vague(array.dtype)]
     stored = {name: sample.types(name) for name in request.needed}
+    orders = {
+        name: _dask_orders(name, partitions if name in unsure else [], sample, request)
+        for name in request.computed
+        if getattr(sample.table[name], "ordered", False)
+    }
     for partition in partitions:  # only the values tell these columns' types
         if not unsure:
             break
@@ -173,12 +193,25 @@ def _open_dask(data: Any, request: Request, names: list[str]) -> Source:
                 stored[name] = {_widest(kind) for kind in frame.types(name)}
                 unsure.remove(name)
     seen = {name: dict.fromkeys(kinds, request.name) for name, kinds in stored.items()}
-    layout = request.layout(seen, seen)
+    layout = request.layout(seen, seen, orders)
     chunks = [
         PartitionChunk(part, Span(f"{request.name}, partition {i}", i, 0, 0), layout)
         for i, part in enumerate(partitions)
     ]
     return request.source(layout, chunks, None)
+
+
+def _dask_orders(
+    name: str, partitions: Sequence[Any], sample: Frame, request: Request
+) -> dict[Order, str]:
+    """An ordered category's orders: in the `partitions`, if Dask does not know them."""
+    frames = (PandasFrame(part.compute()).select(request.needed) for part in partitions)
+    return {
+        order: f"{request.name}, partition {number}"
+        for number, frame in enumerate(frames if partitions else [sample])
+        if any(map(is_ordered, frame.types(name)))
+        for order in frame.orders(name)
+    }
 
 
 def _is_vague(dtype: Any) -> bool:
@@ -224,13 +257,13 @@ def _streamed(
         yield from _pieces(frame.select(names), span, layout, limit)
 
 
-def _open_query(data: Any, request: Request, names: list[str]) -> Source:
+def _open_query(data: Any, request: Request, places: list[int]) -> Source:
     import polars as pl
 
     # By position, since Polars reads some names as patterns.
-    query = data.select(pl.nth([names.index(name) for name in request.needed] or [0]))
+    query = data.select(pl.nth(places))
     sample = PolarsFrame(pl.DataFrame(schema=query.collect_schema()))
-    layout = _layout(sample, request, is_whole=False)
+    layout = _layout(sample.select(request.needed), request, is_whole=False)
     return request.source(layout, [QueryChunk(query, request.name, layout)], None)
 
 
@@ -240,6 +273,7 @@ class DatasetChunk(SelfContained):
 
     parts: Sequence[tuple[Any, int, File | None]] = field(repr=False)
     schema: pa.Schema = field(repr=False)
+    columns: list[str]
     name: str
     layout: BatchSchema = field(repr=False)
     rows: None = None
@@ -254,7 +288,7 @@ class DatasetChunk(SelfContained):
         for part, number, file in self.parts:
             name = getattr(part, "path", self.name)
             options = {
-                "columns": list(dict.fromkeys(self.layout.schema.names)),
+                "columns": self.columns,
                 "batch_size": limit,
                 "batch_readahead": 1,
                 "fragment_readahead": 1,
@@ -281,8 +315,7 @@ class DatasetChunk(SelfContained):
                 file.check()
 
 
-def _open_dataset(data: Any, request: Request) -> Source:
-    layout = _layout(ArrowFrame(data.schema.empty_table()), request, is_whole=False)
+def _open_dataset(data: Any, request: Request, columns: list[str]) -> Source:
     fragments = [data]
     if _is(data, "pyarrow.dataset", "FileSystemDataset"):
         try:
@@ -291,9 +324,23 @@ def _open_dataset(data: Any, request: Request) -> Source:
             fragments = [data]
     if not fragments:
         raise request.no_rows()
+
+    def orders_of(name: str) -> dict[Order, str]:
+        """Each batch has its own dictionary, so the whole column is read."""
+        own = columns[request.needed.index(name)]
+        orders = {}
+        for batch, part in data.scanner(columns=[own]).scan_batches():
+            for order in _frame(batch).orders(own):
+                orders[order] = getattr(part, "path", request.name)
+        return orders
+
+    sample = ArrowFrame(data.schema.empty_table()).select(request.needed)
+    layout = _layout(sample, request, is_whole=False, orders_of=orders_of)
     parts = [(part, i, _local_file(part)) for i, part in enumerate(fragments)]
     chunks = [
-        DatasetChunk([parts[i] for i in run], data.schema, request.name, layout)
+        DatasetChunk(
+            [parts[i] for i in run], data.schema, columns, request.name, layout
+        )
         for run in even_runs([1] * len(parts), CHUNKS_PER_THREAD * request.threads)
     ]
     paths = [file.path for _, _, file in parts if file] or getattr(data, "files", [])

@@ -67,7 +67,7 @@ def test_pruning_never_loses_a_row(pairs, read, condition):
         (pa.array([1, 2**64 - 1], "uint64"), "5 < x"),
         ([1, 2], "not x < 2"),
         ([-5, 2], "x > -1"),
-        (["a", "é"], "x in ['é', 'b']"),
+        (["a", "ø"], "x in ['ø', 'b']"),
         ([Decimal("0.1"), Decimal("0.3")], "x >= 0.3"),
         ([dt.date(2020, 1, 1), dt.date(2021, 1, 1)], "x >= '2021-01-01'"),
         ([dt.datetime(2020, 1, 1), dt.datetime(2021, 1, 1)], "x >= '2021-01-01'"),
