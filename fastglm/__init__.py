@@ -15,12 +15,12 @@ from fastglm.version import VERSION
 
 if TYPE_CHECKING:
     from fastglm import expfam, families
+    from fastglm.engine.store.datasets import Dataset, dataset
     from fastglm.fitting.fit import fit
     from fastglm.fitting.path import fit_path
     from fastglm.model import Model, load
     from fastglm.model.path import Path
     from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
-    from fastglm.sources import Dataset, dataset
 
 __version__ = VERSION
 
@@ -48,12 +48,12 @@ __all__ = [
 
 # The heavy names are imported on first use, so that the command line starts at once.
 _HOMES = {
+    "engine.store.datasets": ("Dataset", "dataset"),
     "fitting": ("fit",),
     "fitting.path": ("fit_path",),
     "model": ("Model", "load"),
     "model.path": ("Path",),
     "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
-    "sources": ("Dataset", "dataset"),
 }
 
 

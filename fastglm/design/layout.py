@@ -21,6 +21,7 @@ from fastglm.expressions import (
     result_kind,
     unparse,
 )
+from fastglm.expressions.kinds import require_number
 from fastglm.families import Family
 from fastglm.families.base import Weights
 from fastglm.kernels.elementary import exp
@@ -162,14 +163,7 @@ class VariableLayout:
             for part in key.parts:
                 result_kind(part, self.kinds)
         for variable in self.numbers:
-            kind = self.kind(variable)
-            if kind in ("text", "time"):
-                advice = "year(), month() or C()" if kind == "time" else "a number"
-                raise FormulaError(
-                    f"{variable.name} must be a number, but {unparse(variable.expr)} "
-                    f"holds {'dates or times' if kind == 'time' else kind}. "
-                    f"Use {advice}."
-                )
+            require_number(variable.name, variable.expr, self.kinds)
 
     def _check_response(self) -> None:
         family, response = self.inputs.family, self.inputs.response

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from fastglm.design.formula import Variable
+from fastglm.design.formula import Variable, cbind_advice
 from fastglm.design.layout import ABSORBED, BINNED, CURVES, VariableLayout
 from fastglm.design.levels import Encoded, encode, encode_together
 from fastglm.design.narrow import MOST_VALUES, NarrowColumn, may_be_narrow, narrow
@@ -292,6 +292,8 @@ def _check_outcome(reading: Reading, layout: VariableLayout) -> None:
             f"the response of the {family.name} family must be {family.support}. "
             "Filter out such rows, or choose another family"
         )
+        if family.counts_trials:
+            rule += cbind_advice(response)
         reading.refuse(family.valid(y), response, rule)
     if len(y) > 1:
         y /= y.sum(axis=0)

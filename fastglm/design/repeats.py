@@ -33,7 +33,7 @@ class CountedBatch(NamedTuple):
     """A batch whose rows stand for `repeats` rows each, or for one if that is None.
 
     A source row's mark is the bits of a uniform number seeded by its file and position.
-    `marks` has their sum, modulo 2**64, for each row of the batch.
+    `sums_of_marks` has their sum, modulo 2**64, for each merged row.
     """
 
     batch: Batch
@@ -146,7 +146,7 @@ class _Cells:
         """
         if len(self._numbering) > MOST_CELLS:
             return None
-        found, stride = [], 1
+        found, stride, kind = [], 1, np.uint32 if self._is_direct else np.uint64
         for column, known in zip(columns, self.values):
             if column.values.equals(known):
                 places = np.arange(len(known))
@@ -155,7 +155,7 @@ class _Cells:
                 if matches.null_count:
                     return None
                 places = values(matches)
-            found.append(places.astype(np.uint64) * np.uint64(stride))
+            found.append(places.astype(kind) * kind(stride))
             stride *= len(known)
         return found
 
@@ -186,7 +186,7 @@ class _Cells:
             more = max(2 * count - len(self._sums), 0)
             self._sums = np.pad(self._sums, [(0, more), (0, 0)])
         self._keys[cells] = keys
-        return cells.astype(np.uint64)
+        return cells
 
     def merged(self) -> CountedBatch:
         """A row for each cell that has any."""
@@ -205,7 +205,7 @@ class _Cells:
 def _keys(
     columns: Sequence[NarrowColumn], lookups: list[np.ndarray], rows: slice
 ) -> np.ndarray:
-    keys = np.zeros(len(columns[0].codes[rows]), np.uint64)
+    keys = np.zeros(len(columns[0].codes[rows]), lookups[0].dtype)
     for column, lookup in zip(columns, lookups):
         add_lookup(column.codes[rows], lookup, keys)
     return keys

@@ -1,7 +1,7 @@
 """Evaluated variables: what a fit keeps of its data, and what a pass is given."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +66,17 @@ class Rows:
 
     def __getitem__(self, window: slice) -> "Rows":
         start, stop, _ = window.indices(len(self))
-        return replace(self, start=self.start + start, stop=self.start + stop)
+        return Rows(  # sooner than `replace`, which matters in every view of a pass
+            self.numbers,
+            self.codes,
+            self.keys,
+            self.start + start,
+            self.start + stop,
+            self.labels,
+            self.sampling_weight,
+            self.repeats,
+            self.coded,
+        )
 
     @property
     def window(self) -> slice:
@@ -88,7 +98,7 @@ class Rows:
     def matrix(self, numbers: slice) -> np.ndarray:
         """The floats of consecutive numbers of the layout; a view if none is coded."""
         wanted = range(numbers.start, numbers.stop)
-        if not any(at in wanted for at in self.coded):
+        if not wanted or self.coded.keys().isdisjoint(wanted):
             first = self.place(numbers.start)
             return self.numbers[first : first + len(wanted), self.window]
         return self._floats(wanted)

@@ -108,16 +108,16 @@ class Scan:
         self.reduce, self.shuffle, self.spill = store.reduce, store.shuffle, store.spill
         return store.summary
 
-    def runs(self) -> list[TaskInput]:
-        """The source as a few runs for each thread."""
-        chunks = self.source.chunks
+    def runs(self, threads: int = 0) -> list[TaskInput]:
+        """The source as a few runs for each of `threads`, by default the engine's."""
+        chunks, threads = self.source.chunks, threads or self._threads
         if any(c.needs is not None or isinstance(c, KeptChunk) for c in chunks):
             return [self._input([chunk]) for chunk in chunks]
         sizes = [chunk.rows or 1 for chunk in chunks]
-        each = max(CHUNKS_PER_THREAD, -(-sum(sizes) // (MOST_RUN_ROWS * self._threads)))
+        each = max(CHUNKS_PER_THREAD, -(-sum(sizes) // (MOST_RUN_ROWS * threads)))
         return [
             self._input([chunks[at] for at in run])
-            for run in even_runs(sizes, each * self._threads)
+            for run in even_runs(sizes, each * threads)
         ]
 
     def _input(self, chunks: Sequence[Chunk]) -> TaskInput:

@@ -15,6 +15,7 @@ from fastglm.design.packing import Unpacker
 from fastglm.design.reading import band_labels, fill_bands
 from fastglm.design.rows import Rows
 from fastglm.design.tallies import Tally, final_tally
+from fastglm.design.typed import typed_inputs
 from fastglm.engine import Engine, LocalStore, Scan, Store, VariableStore
 from fastglm.errors import DataError
 from fastglm.expressions.arrays import wrap
@@ -84,7 +85,8 @@ def model_frame(
     source = open_source(
         data, inputs.columns, threads=engine.threads, labels=inputs.label_columns
     )
-    layout, scan = VariableLayout(inputs, source.kinds), Scan(engine, source)
+    layout = VariableLayout(*typed_inputs(inputs, source.types))
+    scan = Scan(engine, source)
     sampler = Sampler(layout, scan.sample_bytes)
     surveyor = Surveyor(sampler, source.rows, refuse_missing, most_levels)
     store = VariableStore(scan, surveyor, "Survey", bool(inputs.formula.absorbed))
@@ -232,7 +234,7 @@ def _learn_curves(
             breaks[variable.name] = tuple(np.unique(found).tolist())
         elif row in rough:
             shapes[variable.name] = curves.polynomials(
-                variable, rough[row], learned.grams[row]
+                variable, rough[row], learned.grams[row], found
             )
         elif variable.transform == "bs":
             shapes[variable.name] = curves.b_spline(variable, found)

@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -34,10 +34,14 @@ class SplitSide(NamedTuple):
 
 @dataclass(frozen=True)
 class RowFilter:
-    """The conditions that a row must all meet."""
+    """The conditions that a row must all meet.
+
+    `earlier_splits` counts those that a cache of the rows has applied already.
+    """
 
     filters: tuple[Expr, ...] = ()
     splits: tuple[SplitSide, ...] = ()
+    earlier_splits: int = 0
 
     def __bool__(self) -> bool:
         return bool(self.filters or self.splits)
@@ -66,7 +70,7 @@ class RowFilter:
         mask = np.ones(table.num_rows, bool)
         for test in self.filters:
             mask &= values(expressions.selects(test, table))
-        for depth, split in enumerate(self.splits):
+        for depth, split in enumerate(self.splits, self.earlier_splits):
             # With the depth in the hash, a side can be split again by the same seed.
             key = np.full(table.num_rows, depth, np.uint64)
             for name in split.by:
@@ -76,9 +80,9 @@ class RowFilter:
 
 
 class ColumnSupplier(ABC):
-    """An input that opens itself, as the engine's cache of columns does."""
+    """An input that opens itself, as the engine's cache of the columns of `origin` does."""
 
-    name: str
+    origin: "Dataset"
 
     @abstractmethod
     def names(self, index: bool = True) -> tuple[str, ...]:
@@ -91,7 +95,10 @@ class ColumnSupplier(ABC):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Dataset:
-    """An input with a row filter and storage options. `dataset` makes one."""
+    """An input with a row filter and storage options.
+
+    Users get the engine's subclass, which can also read.
+    """
 
     data: Any
     selection: RowFilter
@@ -100,9 +107,18 @@ class Dataset:
     csv: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        version = "" if self.version is None else f"version={self.version}"
-        parts = filter(None, [self.name, version, str(self.selection)])
-        return f"Dataset({', '.join(parts)})"
+        origin = self.origin
+        parts = [self.name, str(origin.selection)]
+        if origin.version is not None:
+            parts.insert(1, f"version={origin.version}")
+        if origin is not self:
+            parts += ["cached", str(self.selection)]
+        return f"Dataset({', '.join(filter(None, parts))})"
+
+    @property
+    def origin(self) -> "Dataset":
+        """The dataset whose cache this one reads, or else itself."""
+        return self.data.origin if isinstance(self.data, ColumnSupplier) else self
 
     @property
     def locations(self) -> list[str] | None:
@@ -116,7 +132,7 @@ class Dataset:
     def name(self) -> str:
         """What messages call this input."""
         if isinstance(self.data, ColumnSupplier):
-            return self.data.name
+            return self.origin.name
         locations = self.locations
         if not locations:
             kind = type(self.data)
@@ -127,7 +143,7 @@ class Dataset:
 
     def split(
         self, test: float = 0.2, *, by: str | Sequence[str], seed: int = 0
-    ) -> tuple["Dataset", "Dataset"]:
+    ) -> tuple[Self, Self]:
         """Divide the rows into a training and a test dataset, by the hash of a key.
 
         A key stays on its side whatever the order of the rows, the layout of the
@@ -156,7 +172,7 @@ class Dataset:
         if not hasattr(seed, "__index__"):
             raise ArgumentError(f"seed= must be an integer, but is {seed!r}.")
 
-        def side(is_test: bool) -> Dataset:
+        def side(is_test: bool) -> Self:
             split = SplitSide(tuple(map(str, keys)), float(test), int(seed), is_test)
             splits = (*self.selection.splits, split)
             return replace(self, selection=replace(self.selection, splits=splits))
@@ -172,28 +188,7 @@ def dataset(
     version: int | None = None,
     csv: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Describe an input, with a filter on its rows. Nothing is read yet.
-
-    Parameters
-    ----------
-    data : path, URL, list, table or Dataset
-        Parquet or CSV files, a Delta or Iceberg table, or a pandas, Polars, Arrow or
-        Dask table. A dataset keeps its own filter and options, and gains these.
-    where : str, optional
-        A condition that rows must meet. A comparison with a null or NaN is false.
-    storage_options : dict, optional
-        Credentials and settings for an object store.
-    version : int, optional
-        A Delta table's version or an Iceberg table's snapshot id; else the latest.
-    csv : dict, optional
-        `delimiter`, `decimal`, `encoding`, `skip_rows` and `date_format`, for CSV
-        files that are ambiguous without them.
-
-    Examples
-    --------
-    >>> dataset("lake/policies", where="year >= 2020")
-    Dataset(lake/policies, where='year >= 2020')
-    """
+    """Any input as a `Dataset`, with these further options. See `fastglm.dataset`."""
     if where is not None and not isinstance(where, str):
         raise ArgumentError(
             f"where= must be text, such as 'year >= 2020', not {type(where).__name__}."
@@ -210,6 +205,11 @@ def dataset(
     if csv is not None and not isinstance(csv, Mapping):
         raise ArgumentError("csv= must be a dict, such as {'delimiter': ';'}.")
     base = data if isinstance(data, Dataset) else Dataset(data, RowFilter(), {})
+    if base.origin is not base and (version is not None or csv or storage_options):
+        raise ArgumentError(
+            f"{base.name} is cached already, so only where= can be added. Give version=, "
+            "csv= and storage_options= before cache()."
+        )
     selection = base.selection
     if where is not None:
         filters = (*selection.filters, expressions.parse(where))

@@ -115,7 +115,7 @@ class VariableStore(Store):
         self._streamed = scan.runs()
         self.engine.cleanup.callback(self.close)
         rereads: float = USUAL_REREADS if scan.values >= LEAST_SPILLED_VALUES else 0
-        if many_passes or getattr(scan.source, "costly", False):
+        if many_passes or scan.source.costly:
             rereads = math.inf
         room = Room(scan.cache_bytes, rereads)
         self.summary = self._keep(room, reader.first, reader.gather, label)
