@@ -4,10 +4,12 @@ import codecs
 import csv
 import io
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice, pairwise
 from statistics import median, multimode
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -58,7 +60,7 @@ def _stream(file: File, extent: range | None = None) -> pa.NativeFile:
     return pa.CompressedInputStream(stream, _codec(file)) if _codec(file) else stream
 
 
-def read_header(file: File, options: Mapping[str, Any] = {}) -> Header:
+def read_header(file: File, options: Mapping[str, Any]) -> Header:
     """The header, by the delimiter that gives most rows an equal number of fields."""
     for name, value in options.items():
         kind, pattern, words = _OPTIONS[choose("A key of csv=", name, [*_OPTIONS])]
@@ -118,6 +120,18 @@ def _table(
     return (len(rows[first]) > 1, len(regular), width), first, rows[first]
 
 
+@contextmanager
+def _as_utf8(stream: pa.NativeFile, encoding: str) -> Iterator[pa.NativeFile]:
+    """Arrow's own `encoding=` runs Python in a thread that can abort it as it exits."""
+    if encoding == "utf-8":
+        yield stream
+        return
+    with TemporaryDirectory(prefix="fastglm-", ignore_cleanup_errors=True) as folder:
+        with open(f"{folder}/text", "w", encoding="utf-8", newline="") as copy:
+            shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), copy)
+        yield pa.OSFile(copy.name)
+
+
 def text_batches(
     header: Header, names: Sequence[str], extent: range | None
 ) -> Iterator[tuple[dict[str, pa.Array], int]]:
@@ -133,7 +147,6 @@ def text_batches(
     reading = pacsv.ReadOptions(
         column_names=[str(place) for place in range(len(header.names))],
         skip_rows=header.skipped if has_header else 0,
-        encoding=header.encoding,
         block_size=BLOCK_BYTES,
         use_threads=False,
     )
@@ -153,8 +166,8 @@ def text_batches(
     )
     cell, options = b"", (reading, parsing, converting)
     try:
-        with pacsv.open_csv(_stream(file, extent), *options) as tables:
-            for table in tables:
+        with _as_utf8(_stream(file, extent), header.encoding) as source:
+            for table in pacsv.open_csv(source, *options):
                 if has_header and table.num_rows:
                     table, has_header = table.slice(1), False
                 if table.num_rows:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fastglm
 from fastglm.engine.spill import SpillFile
 from fastglm.errors import ArgumentError, DataError, TransientError
-from fastglm.sources import column_names, csv_file, csv_survey, dataset, open_source
+from fastglm.sources import column_names, csv_file, dataset, open_source
 
 CLEAN = "x,g\n1.5,east\n,NA\n2,\n"
 
@@ -244,7 +244,7 @@ def test_a_file_is_decoded_once_if_there_is_room(save, monkeypatch, has_room, re
     rows = [(i / 4, i, f"g{i % 3}") for i in range(150_000)]
     text = "x;k;g\n" + "".join(f"{x};{k};{g}\n" for x, k, g in rows).replace(".", ",")
     path = save(gzip.compress(text.encode(), 1), "t.csv.gz")
-    monkeypatch.setattr(csv_survey, "MEMORY_BYTES", 0)
+    monkeypatch.setattr("fastglm.sources.csv.MEMORY_BYTES", 0)
     monkeypatch.setattr(
         csv_file, "text_batches", mock.Mock(wraps=csv_file.text_batches)
     )
