@@ -1,7 +1,7 @@
 """Folders in which a commit log, and not the listing, says which files count.
 
 Spark's streaming log and Databricks' markers only choose among the files, so they are
-applied here. Delta and Iceberg tables have readers of their own. Hudi is refused.
+applied here. Delta and Iceberg tables have readers of their own. Others are refused.
 """
 
 import json
@@ -29,6 +29,13 @@ LOG_FOLDERS: dict[str, Format] = {
     "metadata": "Iceberg",
 }
 ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# Tables whose log is kept elsewhere, or not read, and how their files are named.
+_FILES_OF_OTHER_LOGS = {
+    "DuckLake": re.compile(rf"/ducklake-{_UUID}[^/]*$"),
+    "Paimon": re.compile(rf"/bucket-\d+/(data|changelog)-{_UUID}[^/]*$"),
+    "transactional Hive": re.compile(r"/(base|delta_\d{7,})_\d{7,}[^/]*/[^/]+$"),
+}
 _TRANSACTION = re.compile(r"-tid-(\d+)-")
 _BATCH = re.compile(r"(\d+)(\.compact)?")
 
@@ -97,6 +104,8 @@ class CommitLogs:
     def _has_log(self, place: tuple[Folder, str]) -> bool:
         folder, log = place
         inner = folder.child(log)
+        if folder.url.startswith(("http://", "https://")):  # which have no listings
+            return False
         if not folder.store.is_remote and not os.path.isdir(inner.path):
             return False
         names = self._names(inner)
@@ -129,6 +138,7 @@ class CommitLogs:
             root = next((f for f in lineages[url] if self._formats[f.url]), None)
             format = self._formats[root.url] if root else None
             if root is None or format is None:
+                _refuse_other_logs(group[0])
                 dropped.update(self._uncommitted(folders[url], group))
             elif format == "Spark streaming":
                 streams.setdefault(root.url, (root, []))[1].extend(group)
@@ -213,6 +223,15 @@ def _lineage(folder: Folder | None) -> Iterator[Folder]:
         if is_hidden(os.path.basename(folder.path)):
             return
         folder = folder.parent
+
+
+def _refuse_other_logs(file: File) -> None:
+    for format, pattern in _FILES_OF_OTHER_LOGS.items():
+        if pattern.search(file.url.replace(os.sep, "/")):
+            raise DataError(
+                f"{file.name} is named as a file of a {format} table, whose folder may "
+                "also hold deleted or uncommitted rows. Export the table to Parquet."
+            )
 
 
 def _commit(marker: Folder) -> tuple[list[str], list[str]]:

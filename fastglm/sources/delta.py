@@ -81,6 +81,7 @@ class DeltaTable:
         )
         places = [self._place(path) for path in actions["path"].to_pylist()]
         chosen = named_files(self._root, places)
+        paths = {place.path for place in places}
         places = [places[number] for number in chosen]
         mode = metadata.configuration.get("delta.columnMapping.mode", "none")
         columns, file_values = {}, {}
@@ -96,7 +97,9 @@ class DeltaTable:
         files = self._places.files(places, f"version {version} of {self._name}")
 
         def deletions(numbers: Collection[int]) -> dict[int, Deletions]:
-            return self._deletions({places[number].path: number for number in numbers})
+            found = self._deletions(paths)
+            wanted = {number: places[number].path for number in numbers}
+            return {n: found[path] for n, path in wanted.items() if path in found}
 
         return Snapshot(version, files, columns, file_values, deletions)
 
@@ -106,8 +109,8 @@ class DeltaTable:
             return self._places.at(unquote(encoded))
         return self._root.folder.child(unquote(encoded))
 
-    def _deletions(self, numbers: dict[str, int]) -> dict[int, Deletions]:
-        """The deletion vectors of the files with these paths and numbers."""
+    def _deletions(self, paths: Collection[str]) -> dict[str, Deletions]:
+        """The deletion vectors by path, given the paths of all the live files."""
         if "deletionVectors" not in (self._table.protocol().reader_features or ()):
             return {}
         top = unquote(self._table.table_uri).rstrip("/") + "/"
@@ -123,9 +126,13 @@ class DeltaTable:
                         if is_inside
                         else self._places.at(url)
                     )
-                    if place.path in numbers:
-                        mask = live.values.to_numpy(zero_copy_only=False)
-                        found[numbers[place.path]] = Deletions.of(~mask)
+                    if place.path not in paths:
+                        raise DataError(
+                            f"{place.name} has a deletion vector, but is not among the "
+                            f"files of {self._name}. Export the table to Parquet."
+                        )
+                    mask = live.values.to_numpy(zero_copy_only=False)
+                    found[place.path] = Deletions.of(~mask)
         return found
 
 

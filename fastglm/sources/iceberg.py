@@ -92,10 +92,10 @@ class IcebergTable:
         return cls(table, root, places, version)
 
     def snapshot(self, request: Request) -> Snapshot:
-        """The live files, in the order of their paths."""
+        """The live files, in the order in which pyiceberg reads them."""
         store = self._root.folder.store
         with _guarded(store, self._name):
-            tasks = sorted(self._scan.plan_files(), key=lambda t: t.file.file_path)
+            tasks = list(self._scan.plan_files())
         if not tasks:
             raise request.no_rows()
         places = [self._places.at(task.file.file_path) for task in tasks]
@@ -107,9 +107,7 @@ class IcebergTable:
         wanted = spellings(request.needed, self.schema.names, request.name)
         for name, declared in wanted.items():
             field, kind = self._fields[declared], self.schema.field(declared).type
-            # A column that a mapping leaves out is newer than the files that need it.
-            absent = ("",) if mapped else ()
-            names = mapped.get(field.field_id, absent)
+            names = mapped.get(field.field_id, ()) if mapped else None
             columns[name] = TableColumn(kind, field.field_id, names)
             if values := self._file_values(field, kind, tasks):
                 file_values[name] = values
@@ -169,15 +167,16 @@ class IcebergTable:
         for url, numbers in targets.items():
             place = self._places.at(url)
             content = place.store.read(place.path, place.name)
-            for target, positions in _deleted_positions(content):
-                if (number := numbers.get(target)) is not None:
+            for target, positions in deleted_positions(content):
+                if target in numbers:
+                    number = numbers[target]
                     rows = tasks[number].file.record_count
                     earlier = found.get(number, NO_DELETIONS)
                     found[number] = earlier.including(positions, rows)
         return found
 
 
-def _deleted_positions(content: bytes) -> Iterator[tuple[str, npt.NDArray[np.int64]]]:
+def deleted_positions(content: bytes) -> Iterator[tuple[str, npt.NDArray[np.int64]]]:
     """The data files that a delete file names, each with its deleted rows."""
     if content.startswith(b"PFA1"):
         from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file

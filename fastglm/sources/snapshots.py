@@ -27,11 +27,14 @@ MOST_LOOKUPS = 48
 
 
 class TableColumn(NamedTuple):
-    """A table's column, and how its files know it: by id, or else by these names."""
+    """A table's column, and how its files know it: by id, or else by these names.
+
+    The names are None if the table has no way to match a file without ids.
+    """
 
     type: pa.DataType
     field_id: int | None
-    stored_names: tuple[str, ...]
+    stored_names: tuple[str, ...] | None
 
 
 class FileValues(NamedTuple):
@@ -69,13 +72,13 @@ class Snapshot:
             if by_id and column.field_id is not None:
                 if column.field_id in by_id:
                     found[name] = by_id[column.field_id]
-            elif matches := spellings(column.stored_names, schema.names, file):
-                found[name] = next(iter(matches.values()))
-            elif column.field_id is not None and not column.stored_names:
+            elif column.stored_names is None:
                 raise DataError(
                     f"{file} has no field ids, and its table maps no name to the column "
                     f"{name!r}. Set the table's schema.name-mapping.default."
                 )
+            elif matches := spellings(column.stored_names, schema.names, file):
+                found[name] = next(iter(matches.values()))
         return found
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import uuid
 from urllib.parse import quote
 
 import pytest
@@ -109,3 +110,16 @@ def test_every_path_into_a_hudi_table_is_refused(lake, read, path):
 def test_a_folder_named_metadata_does_not_make_a_table(lake, read):
     folder = lake(("metadata/p", {"x": [1]}), ("data/p", {"x": [2]}))
     assert read(folder, ["x"]).values == {"x": [2, 1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        (f"ducklake-{uuid.UUID(int=1)}", "DuckLake"),
+        (f"bucket-0/data-{uuid.UUID(int=1)}-0", "Paimon"),
+        ("delta_0000002_0000002_0000/000000_0", "transactional Hive"),
+    ],
+)
+def test_files_of_other_logs_are_refused_by_name(lake, read, name, format):
+    with pytest.raises(DataError, match=f"a {format} table"):
+        read(lake((name, {"x": [1]})), ["x"])

@@ -90,7 +90,7 @@ def delete_by_vector(folder, positions):
     (folder / f"deletion_vector_{uuid.UUID(int=0)}.bin").write_bytes(framed)
     vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1}
     vector |= {"sizeInBytes": len(body), "cardinality": len(positions)}
-    features = dict.fromkeys(["readerFeatures", "writerFeatures"], ["deletionVectors"])
+    features = {f"{side}Features": ["deletionVectors"] for side in ["reader", "writer"]}
     (add,) = logged(folder, "add")
     commit(
         folder,

@@ -1,5 +1,8 @@
-import datetime
+import datetime as dt
+import json
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,6 +11,7 @@ import pytest
 
 from fastglm.errors import DataError
 from fastglm.sources import column_names, dataset
+from fastglm.sources.iceberg import deleted_positions
 
 sql = pytest.importorskip("pyiceberg.catalog.sql")
 ROWS = pa.table(
@@ -109,6 +113,22 @@ def test_position_deletes_are_applied(table, rows, read):
     assert rows(table.metadata_location, where="b > 10") == [2, 4]
 
 
+def test_a_puffin_files_vector_gives_its_rows():
+    from pyroaring import BitMap
+
+    body = b"\xd1\xd3\x39\x64" + struct.pack("<qi", 1, 0) + BitMap([1, 5]).serialize()
+    blob = struct.pack(">i", len(body)) + body + struct.pack(">I", zlib.crc32(body))
+    entry = {"type": "deletion-vector-v1", "fields": [], "offset": 4}
+    entry |= {"length": len(blob), "snapshot-id": -1, "sequence-number": -1}
+    entry |= {"properties": {"referenced-data-file": "f"}}
+    footer = json.dumps({"blobs": [entry]}).encode()
+    content = b"PFA1".join(
+        [b"", blob, footer + struct.pack("<ii", len(footer), 0), b""]
+    )
+    ((file, positions),) = deleted_positions(content)
+    assert (file, positions.tolist()) == ("f", [1, 5])
+
+
 def test_equality_deletes_are_refused_by_name(table, rows):
     add_deletes(table, "EQUALITY_DELETES", {"a": [1]})
     with pytest.raises(DataError, match="equality deletes in the Iceberg table"):
@@ -126,7 +146,7 @@ def test_partitions_prune_only_the_files_that_were_written_by_them(table, rows):
 
 
 def test_dates_and_instants_as_partitions(tmp_path, rows):
-    days = [datetime.datetime(2024, 1, d, tzinfo=datetime.UTC) for d in (1, 2)]
+    days = [dt.datetime(2024, 1, d, tzinfo=dt.UTC) for d in (1, 2)]
     data = pa.table({"a": [1, 2], "t": days, "d": [day.date() for day in days]})
     table = new_table(tmp_path, data)
     with table.update_spec() as update:
