@@ -64,6 +64,7 @@ def narrow(array: pa.Array) -> NarrowColumn | None:
     if array.null_count == len(array):
         plain = kind.value_type if pa.types.is_dictionary(kind) else kind
         return NarrowColumn(np.zeros(len(array), np.uint8), pa.nulls(1, plain), kind)
+    found: tuple[np.ndarray, pa.Array] | None
     if pa.types.is_dictionary(kind):
         indices = values(array.indices)
         found = indices.view(f"u{indices.itemsize}"), array.dictionary

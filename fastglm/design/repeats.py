@@ -155,7 +155,7 @@ class _Cells:
                 if matches.null_count:
                     return None
                 places = values(matches)
-            found.append(places.astype(kind) * kind(stride))
+            found.append((places.astype(np.int64) * stride).astype(kind))
             stride *= len(known)
         return found
 

@@ -86,7 +86,7 @@ class _Route:
                 Segment(segments.heads[at], segments.bodies[at][rows])
                 for segments, at, rows in value
             )
-        items = map(self._item, found)
+        items: Iterator[Any] = map(self._item, found)
         for step in self.steps:
             items = filter(None, map(step, items))
         return items

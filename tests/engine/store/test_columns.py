@@ -37,9 +37,8 @@ def test_every_call_works_without_the_files(lake, frame, tmp_path, memory):
         assert_same(model, expected)
         assert model.reads == fastglm.fit_path("y ~ .", cached, folds=None).reads == 0
         np.testing.assert_allclose(model.predict(cached), model.predict(frame))
-        assert model.evaluate(cached).metrics == pytest.approx(
-            model.evaluate(frame).metrics
-        )
+        metrics = model.evaluate(cached).metrics
+        pd.testing.assert_series_equal(metrics, model.evaluate(frame).metrics)
         clustered = model.with_cov(cached, cluster="age").table()
         pd.testing.assert_frame_equal(
             clustered, model.with_cov(frame, cluster="age").table()
