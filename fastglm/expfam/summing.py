@@ -134,10 +134,8 @@ class SummingPass:
         keys = [named[key.name] for key in self.keys]
         if reading.kept is not None:
             keys = [column.take(wrap(reading.kept)) for column in keys]
-        matrix = reading.rows.numbers
-        values = np.column_stack(
-            [matrix[layout.number_rows[v.name]] for v in self.values]
-        )
+        rows = [reading.rows.numbers[layout.number_rows[v.name]] for v in self.values]
+        values = np.column_stack(rows) if len(rows) > 1 else rows[0][:, None]
         if fault := self.distribution._fault(values):
             shown = self.values if fault.column is None else [self.values[fault.column]]
             name = self.distribution.__name__
