@@ -82,7 +82,7 @@ def naive_bayes(
             f"{suggestion(str(likelihood), _LIKELIHOODS)} "
             f"The likelihoods are {', '.join(_LIKELIHOODS)}."
         )
-    available = column_names(data) if needs_columns(formula) else ()
+    available = column_names(data, index=False) if needs_columns(formula) else ()
     parsed = parse_formula(formula, available)
     _check(parsed)
     variables = tuple(term.variables[0] for term in parsed.terms)

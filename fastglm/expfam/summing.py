@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.sufficient import SufficientStatistics
 from fastglm.expressions import Column, columns, evaluate, result_kind
 from fastglm.expressions.arrays import wrap
+from fastglm.expressions.resolving import as_operand
 from fastglm.kernels.groups import GroupSums, group
 from fastglm.sources import Batch, Source, open_source
 from fastglm.sources.column_types import is_text
@@ -76,22 +77,16 @@ class SummingPass:
 
     def run(self, data: Any, memory: int | float | str | None) -> tuple[Summed, Source]:
         """Read the data once, and return the sums and the opened source."""
-        numbers = [*self.values, *filter(None, [self.weight])]
-        used = (name for v in (*numbers, *self.keys) for name in columns(v.expr))
+        variables = filter(None, (*self.values, self.weight, *self.keys))
+        used = (name for variable in variables for name in columns(variable.expr))
         names = list(dict.fromkeys(used))
         labels = [v.expr.name for v in self.keys if isinstance(v.expr, Column)]
         with Engine(memory) as engine:
             source = open_source(data, names, threads=engine.threads, labels=labels)
-            for variable in numbers:
-                kind = result_kind(variable.expr, source.kinds)
-                if kind in ("text", "time"):
-                    raise DataError(
-                        f"{variable.name} holds {kind} in {source.name}, but it must "
-                        "hold numbers or booleans to be summed."
-                    )
+            layout = self._layout(source)
             scan = Scan(engine, source)
             allowance = SAMPLE_SHARE * scan.sample_bytes
-            task = partial(self._sum_batches, self._layout(source), allowance)
+            task = partial(self._sum_batches, layout, allowance)
             summed: Summed = scan.stream(task, _merged, "Summing")
         summed.sums.compact()
         if not summed.sums.at_least:
@@ -101,11 +96,22 @@ class SummingPass:
 
     def _layout(self, source: Source) -> VariableLayout:
         """The values, read as the predictors of a formula that has no response."""
+        weight = self.weight and replace(
+            self.weight, expr=as_operand(self.weight.expr, source.types)
+        )
+        for variable in filter(None, (*self.values, weight)):
+            kind = result_kind(variable.expr, source.kinds)
+            if kind in ("text", "time", "duration"):
+                held = "text" if kind == "text" else f"{kind}s"
+                raise DataError(
+                    f"{variable.name} holds {held} in {source.name}, but it must hold "
+                    "numbers or booleans to be summed."
+                )
         terms = tuple(Term(variable.name, (variable,)) for variable in self.values)
         formula = Formula(
             text="", response=(), intercept=False, terms=terms, offsets=(), absorbed=()
         )
-        return VariableLayout(Inputs(formula, frequencies=self.weight), source.kinds)
+        return VariableLayout(Inputs(formula, frequencies=weight), source.kinds)
 
     def _sum_batches(
         self, layout: VariableLayout, allowance: float, batches: Iterator[Batch]

@@ -143,6 +143,14 @@ def test_a_column_may_be_named_twice(lake):
     assert_allclose(fitted.df * fitted.scale, [[10 / 3, 0], [0, 7 / 3]], atol=1e-12)
 
 
+def test_a_duration_is_a_key_but_has_no_unit_to_be_summed_in():
+    data = pd.DataFrame({"wait": pd.to_timedelta([1, 1, 2], "D"), "y": [1, 2, 6]})
+    fits = summarize(expfam.Poisson, data, "y", by="wait").mle()
+    assert fits[dt.timedelta(1)].rate == 1.5
+    with pytest.raises(fastglm.DataError, match="wait holds durations"):
+        summarize(expfam.Exponential, data, "wait")
+
+
 def test_a_cluster_gives_the_local_result(lake):
     from distributed import Client
 
