@@ -112,7 +112,7 @@ def polynomials(
     variable: Variable,
     rough: Curve,
     gram: np.ndarray,
-    quantiles: np.ndarray | None = None,
+    quantiles: np.ndarray,
 ) -> Curve:
     """`poly`, `scale` or `center`, from rough polynomials and their Gram matrix.
 
@@ -137,7 +137,7 @@ def polynomials(
     table = np.linalg.solve(lower, rough.table[0])  # orthonormal, as in R
     if variable.transform == "scale":
         table = table[1:] * np.sqrt(gram[0, 0] - 1)
-    elif quantiles is not None:
+    else:
         rough = replace(rough, fitted_range=(float(quantiles[0]), float(quantiles[-1])))
     return replace(rough, table=np.ascontiguousarray(table[None]))
 

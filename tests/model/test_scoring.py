@@ -122,7 +122,7 @@ def test_an_aliased_column_must_keep_its_relation():
         model.predict(data.assign(twice=0.0))
 
 
-@pytest.mark.parametrize("term", ["bs(x, df=5)", "cr(x, df=4)"])
+@pytest.mark.parametrize("term", ["bs(x, df=5)", "cr(x, df=4)", "poly(x, 2):g"])
 def test_rows_beyond_a_curves_range_are_counted_by_column(term, tmp_path):
     model = fit(f"y ~ {term} + bs(log(z), df=4) + scale(w)", DATA)
     with warnings.catch_warnings(action="error"):
