@@ -130,23 +130,21 @@ class CommitLogs:
         for file in files:
             by_folder[os.path.dirname(file.url)].append(file)
         folders = {url: Folder.of(group[0]) for url, group in by_folder.items()}
-        lineages = {url: list(_lineage(folder)) for url, folder in folders.items()}
-        self._examine({f.url: f for line in lineages.values() for f in line}.values())
+        roots = self._roots(folders.values())
         dropped: set[str] = set()
         streams: dict[str, tuple[Folder, list[File]]] = {}
         for url, group in by_folder.items():
-            root = next((f for f in lineages[url] if self._formats[f.url]), None)
-            format = self._formats[root.url] if root else None
-            if root is None or format is None:
+            root = roots[folders[url].url]
+            if root is None:
                 _refuse_other_logs(group[0])
                 dropped.update(self._uncommitted(folders[url], group))
-            elif format == "Spark streaming":
-                streams.setdefault(root.url, (root, []))[1].extend(group)
+            elif root.format == "Spark streaming":
+                streams.setdefault(root.folder.url, (root.folder, []))[1].extend(group)
             elif not all(is_csv(file.name) for file in group):
-                return TableRoot(format, root)
+                return root
         late: list[File] = []
-        for root, group in streams.values():
-            unlogged, unlisted = self._against_stream_log(root, group)
+        for top, group in streams.values():
+            unlogged, unlisted = self._against_stream_log(top, group)
             dropped.update(unlogged)
             late += unlisted
         if not dropped and not late:
@@ -159,14 +157,37 @@ class CommitLogs:
             "a job that has not finished, or has been replaced."
         )
 
+    def _roots(self, folders: Iterable[Folder]) -> dict[str, TableRoot | None]:
+        """By URL, the nearest table at or above each folder.
+
+        The search ends at a hidden folder, which no table looks into.
+        """
+        found: dict[str, Folder] = {}
+        parents: dict[str, str] = {}
+        for folder in folders:
+            while (url := folder.url) not in found:
+                found[url] = folder
+                if is_hidden(os.path.basename(url)) or not (parent := folder.parent):
+                    break
+                parents[url], folder = parent.url, parent
+        self._examine(found.values())
+        roots: dict[str, TableRoot | None] = {}
+        for url in sorted(found, key=len):
+            if format := self._formats[url]:
+                roots[url] = TableRoot(format, found[url])
+            else:
+                roots[url] = roots[parents[url]] if url in parents else None
+        return roots
+
     def _uncommitted(self, folder: Folder, files: Sequence[File]) -> Iterator[str]:
         """The files that Databricks' markers rule out.
 
         A job leaves `_started_<id>`, writes files with `-tid-<id>-` in their names,
         and ends with `_committed_<id>`, which lists the files added and removed.
         """
-        names = [os.path.basename(file.url) for file in files]
-        if folder.url not in self._listed and not any(map(_TRANSACTION.search, names)):
+        if folder.url not in self._listed and not any(
+            _TRANSACTION.search(file.name) for file in files
+        ):
             return
         entries = self._names(folder)
         markers = {n for n in entries if n.startswith(("_started_", "_committed_"))}
@@ -178,7 +199,8 @@ class CommitLogs:
         for change in read(lambda name: _commit(folder.child(name)), commits):
             added.update(change[0])
             removed.update(change[1])
-        for name, file in zip(names, files, strict=True):
+        for file in files:
+            name = os.path.basename(file.url)
             job = _TRANSACTION.search(name)
             # Without markers, a job's files count: VACUUM removes old markers.
             is_marked = job and markers & {f"_started_{job[1]}", f"_committed_{job[1]}"}
@@ -214,15 +236,6 @@ class CommitLogs:
             keys = hive_keys(os.path.dirname(place.path))
             unlisted.append(File(root.store, place.path, place.name, *stamp, keys))
         return unlogged, unlisted
-
-
-def _lineage(folder: Folder | None) -> Iterator[Folder]:
-    """A folder and those above it, up to a hidden one, which no table looks into."""
-    while folder is not None:
-        yield folder
-        if is_hidden(os.path.basename(folder.path)):
-            return
-        folder = folder.parent
 
 
 def _refuse_other_logs(file: File) -> None:

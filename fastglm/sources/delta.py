@@ -93,7 +93,7 @@ class DeltaTable:
                 columns[name] = TableColumn(columns[name].type, None, ())
                 values = actions["partition"].combine_chunks().field(declared)
                 everywhere = np.ones(len(chosen), bool)
-                file_values[name] = FileValues(values.take(chosen), everywhere)
+                file_values[name] = FileValues.of(values.take(chosen), everywhere)
         files = self._places.files(places, f"version {version} of {self._name}")
 
         def deletions(numbers: Collection[int]) -> dict[int, Deletions]:

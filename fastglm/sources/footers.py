@@ -1,6 +1,7 @@
 """What a Parquet file's footer says of the needed columns, in a few small values."""
 
 import base64
+import os
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -98,6 +99,19 @@ class _Schemas(NamedTuple):
     physical: pq.ParquetSchema
     arrow: pa.Schema
     declared: pa.Schema | None
+
+
+def may_store(file: File, names: Collection[str]) -> bool:
+    """False if a local file's footer has none of the names: quicker than parsing it."""
+    try:
+        with open(file.path, "rb", buffering=0) as handle:
+            handle.seek(-_TRAILER_BYTES, os.SEEK_END)
+            length = int.from_bytes(handle.read(4), "little")
+            handle.seek(-_TRAILER_BYTES - length, os.SEEK_END)
+            footer = handle.read(length).lower()
+    except OSError:
+        return True
+    return any(not n.isascii() or n.encode().lower() in footer for n in names)
 
 
 class FooterReader:

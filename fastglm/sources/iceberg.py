@@ -155,7 +155,7 @@ class IcebergTable:
         is_constant = np.array([task.file.spec_id in positions for task in tasks])
         if pa.types.is_large_string(kind):
             kind = pa.string()
-        return FileValues(pa.array(values, kind), is_constant)
+        return FileValues.of(pa.array(values, kind), is_constant)
 
     def _deletions(self, tasks: Mapping[int, Any]) -> dict[int, Deletions]:
         """The rows that position deletes remove. Each delete file is read once."""

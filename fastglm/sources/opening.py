@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from fastglm.errors import ArgumentError
 from fastglm.expressions import Kind
@@ -116,6 +117,11 @@ def _stored_names(
 def _find(described: Dataset) -> "list[File] | DeltaTable | IcebergTable | None":
     """An input's files, or the table whose log lists them; None for any other table."""
     options, version = described.storage_options, described.version
+    if isinstance(
+        described.data, getattr(sys.modules.get("deltalake"), "DeltaTable", ())
+    ):
+        version = described.data.version() if version is None else version
+        described = replace(described, data=unquote(described.data.table_uri))
     if isinstance(
         described.data, getattr(sys.modules.get("pyiceberg.table"), "Table", ())
     ):

@@ -18,6 +18,7 @@ from fastglm.sources.footers import (
     FooterReader,
     Naming,
     Shape,
+    may_store,
 )
 from fastglm.sources.layout import BatchSchema, Request
 from fastglm.sources.names import spellings
@@ -70,7 +71,14 @@ def open_parquet(
     def names_of(number: int) -> Sequence[str]:
         return lister.read(files[number]).shape.all_names
 
-    numbers = partitions.unpruned(files, keys, request, names_of)
+    compared = keys.keys() & request.selection.compared
+
+    def names_if_keys(number: int) -> Sequence[str]:
+        file = files[number]
+        is_worth_it = file.store.is_remote or may_store(file, compared)
+        return names_of(number) if is_worth_it else ()
+
+    numbers = partitions.unpruned(files, keys, request, names_if_keys)
     if not numbers:
         request.require(dict.fromkeys([*names_of(0), *keys, *files[0].keys]))
         raise request.no_rows()

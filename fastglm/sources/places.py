@@ -32,7 +32,7 @@ def input_places(data: Any) -> tuple[Place, ...]:
     """The places of any input, or these again. A table in memory has none."""
     if isinstance(data, tuple) and all(isinstance(item, Place) for item in data):
         return data
-    described = dataset(data)
+    described = dataset(data).origin
     if described.locations is not None:
         return tuple(map(_place, described.locations))
     return tuple(_table_places(described.data))

@@ -11,6 +11,7 @@ from fastglm.errors import DataError
 from fastglm.sources.commit_logs import TableRoot
 from fastglm.sources.deletions import Deletions, Mask
 from fastglm.sources.folders import Folder
+from fastglm.sources.logical_types import logical_type, logical_values
 from fastglm.sources.names import spellings
 from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import (
@@ -45,6 +46,16 @@ class FileValues(NamedTuple):
 
     values: pa.Array
     is_constant: Mask
+
+    @classmethod
+    def of(cls, values: pa.Array, is_constant: Mask) -> "FileValues":
+        """The values, with UUIDs and bytes as the text that a model sees."""
+        if logical_type(values.type) != values.type:
+            try:
+                values = logical_values(values)
+            except pa.ArrowInvalid as error:
+                raise DataError(f"A partition cannot be used: {error}.") from None
+        return cls(values, is_constant)
 
 
 @dataclass(frozen=True)

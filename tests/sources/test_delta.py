@@ -44,6 +44,7 @@ def test_an_earlier_version_is_read_on_request(tmp_path, read):
     deltalake.write_deltalake(tmp_path, TABLE)
     deltalake.write_deltalake(tmp_path, TABLE[:1], mode="overwrite")
     assert read(dataset(tmp_path, version=0), ["X"]).values == {"X": [1, 2, 3]}
+    assert read(deltalake.DeltaTable(tmp_path, 0), ["x"]).values == {"x": [1, 2, 3]}
     with pytest.raises(DataError, match="version 2 of the Delta table"):
         read(dataset(tmp_path, version=2), ["x"])
     with pytest.raises(ArgumentError, match="version= is for Delta and Iceberg"):
