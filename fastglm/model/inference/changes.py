@@ -21,6 +21,11 @@ class Section(Design):
 
     chosen: tuple[Product, ...] = ()
 
+    @property
+    def _predictors(self) -> slice:
+        """All the numbers, since a derivative uses the row of ones that follows them."""
+        return slice(0, self.layout.height + 1)
+
     @cached_property
     def products(self) -> list[Product]:
         """The chosen products, dense ones first."""

@@ -30,6 +30,7 @@ from fastglm.families.base import MOVED
 from fastglm.kernels.block import Block, add_transposed, product
 from fastglm.model.caveats import warn_about_rows
 from fastglm.model.inference.changes import Contrast, Section, Slope, changes
+from fastglm.model.inference.delta import delta_errors
 from fastglm.model.inference.slopes import ONE
 from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
@@ -43,8 +44,6 @@ _DETERMINED = 2
 _LIMIT_ROUNDING = 1e-9 * MOVED
 # A standard deviation below this share of the mean is lost in the sums of squares.
 _CONSTANT = 1e-7
-# The most numbers in a slice of the basis's matrix.
-_SLICE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +72,7 @@ def _section_product(section: Section, block: Block, rows: np.ndarray) -> np.nda
 
 
 def _accumulate(block: Block, vectors: np.ndarray) -> np.ndarray:
-    """`X'r` for each class and predictor."""
+    """`X'r` for each class, and each parameter of the mean's Jacobian."""
     out = np.zeros((*vectors.shape[:2], block.width))
     add_transposed(block, vectors.reshape(-1, block.rows), out.reshape(-1, block.width))
     return out
@@ -103,7 +102,9 @@ class _View:
         )
         self.linear = product(self.block, plan.stack)
         window = rows.window
-        matrix = np.vstack([rows.numbers[:, window], np.ones(len(rows))])
+        matrix = np.vstack(
+            [rows.matrix(slice(0, self.layout.height)), np.ones(len(rows))]
+        )
         codes = rows.codes[:, window].copy()
         self.rows = Rows(matrix, codes, rows.keys[:, window], 0, len(rows))
         self.eta, self.mean, self.jacobian = self._means(self.linear, self.offset)
@@ -139,9 +140,10 @@ class _View:
 
     def _record(self, sums: Sums, n: int, size: int, at: Any, **values: Any) -> None:
         plan = self.plan
+        parameters = self.jacobian.shape[1]
         shapes = {
             "value": (plan.classes,),
-            "gradient": (plan.classes, self.family.predictors, self.design.width),
+            "gradient": (plan.classes, parameters, self.design.width),
         }
         for name, value in values.items():
             sums.zeros(f"{name} {n}", (size, *shapes.get(name, ())))[at] += value
@@ -163,7 +165,7 @@ class _View:
         of_eta, of_limits = derivative[:count], derivative[count:]
         # Along a limit the mean is a step, and has no slope.
         undetermined |= bool(np.abs(of_limits).max(initial=0) > _LIMIT_ROUNDING)
-        value = np.einsum("kjr,jr->k", self.jacobian, of_eta)
+        value = np.einsum("kjr,jr->k", self.jacobian[:, :count], of_eta)
         self._record(sums, n, 1, 0, value=value, undetermined=undetermined, limit=0)
         if len(along_null):
             x = np.nan_to_num(numbers(evaluate(slope.expr, self.table)))
@@ -173,8 +175,8 @@ class _View:
             second = self.family.mean_hessian_product(self.eta, of_eta) * self.weight
             gradient = _accumulate(self.block, second)
             for section, block, inner in parts:
-                direct = _accumulate(block, self.jacobian * inner)
-                gradient[..., section.indices] += direct[..., 1:]
+                direct = _accumulate(block, self.jacobian[:, :count] * inner)
+                gradient[:, :count, section.indices] += direct[..., 1:]
             self._record(sums, n, 1, 0, gradient=gradient)
 
     def add_contrast(self, sums: Sums, n: int, contrast: Contrast) -> None:
@@ -314,22 +316,6 @@ def _sum_effects(plan: _Plan, batches: Iterator[Batch]) -> list[Sums]:
     return [sums]
 
 
-def _errors(state: State, gradient: np.ndarray) -> np.ndarray:
-    """The root of `g'Vg`, in the working columns, where `V` keeps its digits."""
-    basis, covariance = state.predictor.basis, state.covariance
-    assert covariance is not None
-    width = state.design.width
-    own = covariance.indices < state.predictor.coefficients.size
-    predictors, columns = np.divmod(covariance.indices[own], width)
-    # The gradient by a working coefficient is the plain one times that coefficient's image.
-    working, free = np.zeros(gradient.shape), np.unique(columns)
-    for some in np.array_split(free, 1 + len(free) * width // _SLICE):
-        units = (some[:, None] == np.arange(width)).astype(float)
-        working[..., some] = gradient @ basis.to_plain(units).T
-    g = working[..., predictors, columns]
-    return np.sqrt(((g @ covariance.matrix[np.ix_(own, own)]) * g).sum(axis=-1))
-
-
 def _moves_along_null_space(mean: float, mean_square: float, squared: float) -> bool:
     """Whether a step of one standard deviation in a number leaves what the fit determines.
 
@@ -359,7 +345,7 @@ def _finish(
         gradient = None if gradient is None else gradient[rest] - gradient[base]
     errors = np.full(value.shape, np.nan)
     if gradient is not None:
-        errors = _errors(state, gradient / sums["weight"])
+        errors = delta_errors(state, gradient / sums["weight"])
     value[undetermined], errors[undetermined | limit] = np.nan, np.nan
     return names, value / sums["weight"], errors
 
