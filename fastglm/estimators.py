@@ -188,7 +188,7 @@ class GLMRegressor(RegressorMixin, _GLM):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to an array or a table. `sample_weight` holds prior weights."""
         family = resolve(self.family or "gaussian", self.link)
-        if family.columns[1] > 2:
+        if family.is_multiclass:
             raise ArgumentError(
                 f"GLMRegressor predicts one number, but {family.name} has several. "
                 "Use GLMClassifier or fastglm.fit."
@@ -245,7 +245,11 @@ class GLMClassifier(ClassifierMixin, _GLM):
                 "Only one class of y has weight, but a classifier needs two or more."
             )
         family = resolve(self.family or ("binomial" if count == 2 else "multinomial"))
-        if not family.counts_trials or (count > 2 >= family.columns[1]):
+        if family.is_ordinal:
+            raise ArgumentError(
+                "GLMClassifier's classes have no order. For an ordinal model, use fastglm.fit."
+            )
+        if not family.counts_trials or (count > 2 and not family.is_multiclass):
             raise ArgumentError(
                 f"The {family.name} family cannot fit {count} classes. Leave it out."
             )

@@ -54,7 +54,7 @@ def print_model(model: "Model", as_json: bool) -> None:
             "link": model.family.link,
             **{
                 name: getattr(model.family, name)
-                for name in ("theta", "precision")
+                for name in ("theta", "precision", "power")
                 if hasattr(model.family, name)
             },
             "classes": model.classes,
@@ -65,6 +65,7 @@ def print_model(model: "Model", as_json: bool) -> None:
             "coefficients": _records(
                 table if state.by_class else table.rename_axis("column")
             ),
+            "thresholds": _records(model.thresholds.rename_axis("threshold")),
             **{name: getattr(model, name) for name in _MEASURES},
         }
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastglm.design.formula import Formula, Key, Variable, parse_key
+from fastglm.design.ordinal_response import check_ordinal
 from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError, FormulaError
 from fastglm.expressions import (
@@ -22,7 +23,7 @@ from fastglm.expressions import (
     unparse,
 )
 from fastglm.expressions.kinds import require_number
-from fastglm.families import Family
+from fastglm.families import Family, Multinomial
 from fastglm.families.base import Weights
 from fastglm.kernels.elementary import exp
 from fastglm.sources import column_names
@@ -174,6 +175,8 @@ class VariableLayout:
                 "A response takes no ref=. Its first class is the reference, so order them "
                 "with C(y, levels=[...])."
             )
+        if family.is_ordinal:
+            check_ordinal(self.inputs.formula, self.kind(response[0]))
         least, most = family.columns
         if not least <= len(response) <= most:
             wanted = {
@@ -187,7 +190,7 @@ class VariableLayout:
                 f"The response {response[0].name} holds labels, but the {family.name} "
                 "family needs numbers. Use the binomial or multinomial family."
             )
-        if self.inputs.offsets and family.counts_trials and most > 2:
+        if self.inputs.offsets and isinstance(family, Multinomial):
             raise FormulaError(
                 "An offset would add the same to every class of a multinomial model, "
                 "and cancel. Remove it, or use it as a term."
@@ -209,7 +212,7 @@ class VariableLayout:
         family, response = self.inputs.family, self.inputs.response
         if family is None or not family.counts_trials or len(response) > 1:
             return False
-        return family.columns[1] > 2 or self.is_factor(response[0])
+        return family.is_multiclass or self.is_factor(response[0])
 
     @cached_property
     def factors(self) -> tuple[Variable, ...]:
@@ -308,7 +311,7 @@ class VariableLayout:
 
     def outcome(self, rows: Rows, family: Family) -> Outcome:
         """The response and weights of rows in the design's levels, for a sized family."""
-        one = family.columns[1] <= 2
+        one = not family.is_multiclass
         if not self.labelled:
             y = rows.matrix(self.response_rows)[: 1 if one else None]
         elif one:

@@ -130,6 +130,11 @@ class Family:
         return 0
 
     @property
+    def estimates_power(self) -> bool:
+        """Whether the variance's power is still to be estimated, by refits."""
+        return False
+
+    @property
     def curvatures(self) -> tuple[str, ...]:
         """The Hessians that a fit needs. The last is never indefinite."""
         if self.link == self.canonical_link:

@@ -80,19 +80,19 @@ class Model:
 
     @property
     def family(self) -> Family:
-        """The family, with its `link` and any estimated `theta` or `precision`."""
+        """The family, with its `link` and any estimated `theta`, `precision` or `power`."""
         return self.state.family
 
     @property
     def classes(self) -> list[Any]:
-        """The classes of a binomial, multinomial or Dirichlet response, in order."""
+        """The classes of a binomial, multinomial, ordinal or Dirichlet response, in order."""
         return list(self.state.classes)
 
     # Estimates
 
     @cached_property
     def coef(self) -> "pd.Series | pd.DataFrame":
-        """The estimates by column name, with a column for each class if there are several."""
+        """The estimates by column name, with a column for each class that has its own."""
         from fastglm.model import tables
 
         return tables.by_column(self.state, self.state.estimates)
@@ -110,6 +110,13 @@ class Model:
         from fastglm.model import tables
 
         return tables.covariance(self.state)
+
+    @property
+    def thresholds(self) -> "pd.DataFrame":
+        """An ordinal model's thresholds between classes, with the columns of `table()`."""
+        from fastglm.model import thresholds
+
+        return thresholds.table(self.state)
 
     @property
     def fixed_effects(self) -> "dict[str, pd.Series]":
@@ -132,7 +139,7 @@ class Model:
 
     @property
     def deviance(self) -> float:
-        """The residual deviance; `-2 * loglik` for the beta and Dirichlet families."""
+        """The residual deviance; `-2 * loglik` for the ordinal, beta and Dirichlet families."""
         return self.state.statistics.deviance
 
     @property

@@ -53,8 +53,11 @@ class Path:
     @property
     def coef(self) -> pd.DataFrame:
         """The coefficients, with a column for each alpha."""
+        first = self.models[0]
         estimates = np.array([model.state.estimates for model in self.models]).T
-        return pd.DataFrame(estimates, self.models[0].table().index, self._index)
+        return pd.DataFrame(
+            estimates[first.state.shown], first.table().index, self._index
+        )
 
     @property
     def best(self) -> Model | None:

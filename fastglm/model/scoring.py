@@ -172,6 +172,13 @@ class Scorer:
         """The linear predictors, a row for each."""
         return self.predictor.eta(block, self.layout.offset(rows))
 
+    def link(self, rows: Rows, block: Block) -> np.ndarray:
+        """The same, but without the intercept where that stands for a threshold."""
+        predictor, eta = self.predictor, self.eta(rows, block)
+        if predictor.family.is_ordinal:
+            eta -= predictor.basis.to_plain(predictor.coefficients)[0, 0]
+        return eta
+
     def mean(self, rows: Rows, block: Block) -> np.ndarray:
         """The predicted response, a row for each class."""
         family = self.predictor.family.fitted(self.predictor.auxiliary)
@@ -301,7 +308,7 @@ def predict(
             if state.several and kind == "response"
             else family.predictors
         )
-        function = Scorer.mean if kind == "response" else Scorer.eta
+        function = Scorer.mean if kind == "response" else Scorer.link
         scores = gather_scores(state, data, function, size, unseen, offset, memory)
         columns = state.several if kind == "response" else state.by_class
         return scores.T if columns else scores[0]

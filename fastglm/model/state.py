@@ -151,8 +151,13 @@ class State:
     @property
     def by_class(self) -> bool:
         """Whether classes have linear predictors, and so coefficients, of their own."""
-        one_each = self.predictor.family.predictors >= len(self.classes) - 1
-        return self.several and one_each
+        family = self.predictor.family
+        return family.is_multiclass and not family.is_ordinal
+
+    @property
+    def shown(self) -> slice:
+        """The named coefficients that tables show. Thresholds replace an ordinal intercept."""
+        return slice(1 if self.predictor.family.is_ordinal else 0, None)
 
     @cached_property
     def indices(self) -> np.ndarray:

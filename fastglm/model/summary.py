@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fastglm.model import tables
+from fastglm.model import tables, thresholds
 from fastglm.model.state import State
 
 # Coefficients past this many are left to `table()`.
@@ -112,7 +112,9 @@ class Summary:
         rows = [
             ["", "Estimate", "Std. Error", f"{letter} value", f"Pr(>|{letter}|)", ""]
         ]
-        for name, estimate, error, statistic, p, *_ in table[:MOST_ROWS].itertuples():
+        shown = [*table[:MOST_ROWS].itertuples()]
+        shown += thresholds.table(state).rename("Threshold {}".format).itertuples()
+        for name, estimate, error, statistic, p, *_ in shown:
             stars = next((mark for bound, mark in _STARS if p < bound), "")
             label = f"{name[0]}: {name[1]}" if state.by_class else name
             cells = (

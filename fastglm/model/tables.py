@@ -55,7 +55,7 @@ def wald_table(
 def _index(state: State) -> pd.Index:
     names = state.design.columns.names
     if not state.by_class:
-        return pd.Index(names)
+        return pd.Index(names[state.shown])
     return pd.MultiIndex.from_product(
         [state.predictor_names, names], names=["class", "column"]
     )
@@ -64,7 +64,7 @@ def _index(state: State) -> pd.Index:
 def by_column(state: State, values: np.ndarray) -> pd.Series | pd.DataFrame:
     """A value for each named coefficient."""
     if not state.by_class:
-        return pd.Series(values, _index(state), copy=True)
+        return pd.Series(values[state.shown], _index(state), copy=True)
     classes = state.predictor_names
     return pd.DataFrame(
         values.reshape(len(classes), -1).T,
@@ -77,12 +77,15 @@ def by_column(state: State, values: np.ndarray) -> pd.Series | pd.DataFrame:
 def covariance(state: State) -> pd.DataFrame:
     """See `Model.cov`."""
     require_covariance(state, "cov")
-    return pd.DataFrame(state.variances, _index(state), _index(state), copy=True)
+    assert state.variances is not None
+    matrix = state.variances[state.shown, state.shown]
+    return pd.DataFrame(matrix, _index(state), _index(state), copy=True)
 
 
 def coefficients(state: State, level: float) -> pd.DataFrame:
     """See `Model.table`."""
-    return wald_table(state, state.estimates, state.errors, level, _index(state))
+    estimates, errors = state.estimates[state.shown], state.errors[state.shown]
+    return wald_table(state, estimates, errors, level, _index(state))
 
 
 def relativities(state: State, level: float) -> pd.DataFrame:

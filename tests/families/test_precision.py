@@ -12,6 +12,7 @@ import pytest
 
 from fastglm.families import LINKS, resolve
 from fastglm.families.counts import saturated_poisson
+from fastglm.families.ordinal import Ordinal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -69,6 +70,12 @@ def exact_loss(family, y, at):
     if family.name == "multinomial":
         odds = [mp.exp(eta) for eta in (at if family.symmetric else [0, *at])]
         return sum(x_log_ratio(seen, o / sum(odds)) for seen, o in zip(y, odds))
+    if family.name == "ordinal":
+        k, ends = y.index(1), [bound - at[0] for bound in (0, *at[1:])]
+        below = [0, *(MEANS[family.link](end) for end in ends), 1]
+        above = [1, *(complement(family.link, end) for end in ends), 0]
+        low = below[k] < 0.5
+        return -mp.log(below[k + 1] - below[k] if low else above[k] - above[k + 1])
     (y,), mu = y, MEANS[family.link](at[0])
     if family.name == "binomial":
         return x_log_ratio(y, mu) + x_log_ratio(1 - y, complement(family.link, at[0]))
@@ -110,7 +117,7 @@ def exact_terms(family, y, at):
 
 def exact_information(family, at):
     """The expected Hessian by the predictors, which is the observed one at `y = E[y]`."""
-    if family.name in ("beta", "dirichlet", "multinomial"):
+    if family.name in ("beta", "dirichlet", "multinomial", "ordinal"):
         return None
     eta = mp.mpf(at[0])
     mu, derivative = MEANS[family.link](eta), mp.diff(MEANS[family.link], eta)
@@ -143,7 +150,8 @@ def check(family, y, at):
     moves = moves + ROUNDING * np.abs(at)
     if relative:
         moves[0] *= 1 + abs(np.log(abs(at[0])))
-    floor = LEAST if family.saturates else ROUNDING * (10 + np.abs(at).max())
+    exact_tails = family.saturates and not family.is_ordinal
+    floor = LEAST if exact_tails else ROUNDING * (10 + np.abs(at).max())
     slack = np.abs(gradient) @ moves + moves @ np.abs(hessian) @ moves + floor
     assert abs(terms.loss()[0] - loss) <= RELATIVE * abs(loss) + slack, where
     slack = np.abs(hessian) @ moves + floor
@@ -238,6 +246,13 @@ def test_softmax_keeps_its_digits_where_one_class_is_nearly_certain(symmetric):
     responses = [[1, 0, 0], [0, 1, 0], [0.25, 0, 0.75], [0.25, 0.25, 0.5]]
     for y, *eta in itertools.product(responses, [-900, -45, 0, 45], [1e-6, 0.7, 120]):
         check(family, y, [0.0, *eta] if symmetric else eta)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog", "cauchit"])
+def test_ordinal_keeps_its_digits_in_both_tails(link):
+    far = {"logit": 800, "probit": 60, "cloglog": 30, "cauchit": 300}[link]
+    for y, eta in itertools.product(np.eye(4), [-far, -9, 0.4, 9, far]):
+        check(Ordinal(4, link=link), list(y), [eta, 0.7, 3.0])
 
 
 def test_dirichlet_keeps_its_digits_at_any_precision():

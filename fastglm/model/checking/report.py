@@ -13,7 +13,7 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.files import write_whole
-from fastglm.model import tables
+from fastglm.model import tables, thresholds
 from fastglm.model.checking import plots
 from fastglm.model.checking.effects import MOST_EFFECTS
 from fastglm.model.state import State
@@ -86,6 +86,10 @@ def _picture(title: str, figure: "Figure") -> _Picture:
 def _coefficients(state: State) -> tuple[_Table, int]:
     """The estimates, and how many zeros were left out to make room for the others."""
     table = tables.coefficients(state, 0.95)
+    if state.family.is_ordinal:
+        table = pd.concat(
+            [thresholds.table(state).rename("Threshold {}".format), table]
+        )
     if state.covariance is None:
         table = table[["estimate"]]
     kept = table[table["estimate"] != 0] if len(table) > MOST_ROWS else table

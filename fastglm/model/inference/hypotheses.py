@@ -54,7 +54,9 @@ def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series
         )
     few, many = small.statistics, large.statistics
     df, family = many.parameters - few.parameters, large.predictor.family
-    estimated = large.design.layout.inputs.family.auxiliary  # type: ignore[union-attr]
+    # Deviances are comparable only under the same theta, precision or power.
+    asked = large.design.layout.inputs.family
+    estimated = asked is not None and (asked.auxiliary or asked.estimates_power)
     gain = 2 * (many.loglik - few.loglik) if estimated else few.deviance - many.deviance
     if df == 0:
         raise ArgumentError(
@@ -66,8 +68,8 @@ def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series
             "The models are not nested: the one with more parameters must fit at "
             "least as well. Compare their aic instead."
         )
-    statistic = max(gain, 0) / many.dispersion
-    if not family.estimates_dispersion:
+    statistic = max(gain, 0) / (1.0 if estimated else many.dispersion)
+    if estimated or not family.estimates_dispersion:
         return pd.Series(
             {"statistic": statistic, "df": df, "p_value": special.chdtrc(df, statistic)}
         )

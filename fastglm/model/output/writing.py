@@ -63,7 +63,7 @@ def _output(state: State, kind: str, name: str) -> _Output:
         names = [f"{name}_{c}" for c in (response.names if response else state.classes)]
     if kind == "link":
         by_class = names[-family.predictors :]
-        return _Output(Scorer.eta, by_class if state.by_class else [name])
+        return _Output(Scorer.link, by_class if state.by_class else [name])
     return _Output(Scorer.mean, names)
 
 

@@ -129,6 +129,7 @@ def _check_family(state: State) -> None:
         and (asked.name, asked.link) == (family.name, family.link)
         and family == family.sized(classes, design.every_level)
         and (2 if labelled else 1) <= classes <= family.columns[1]
+        and not family.estimates_power
         and state.family,  # which checks the auxiliary parameters
         "its family does not suit its response",
     )
