@@ -56,6 +56,7 @@ COLUMNS = {
 
 @pytest.mark.parametrize("term", COLUMNS)
 @pytest.mark.parametrize("crossed", [False, True])
+@pytest.mark.filterwarnings("ignore:.*outside the range")
 def test_state_is_learned_from_all_the_repeated_rows(term, crossed):
     def design(data):
         own = COLUMNS[term](data.t.to_numpy())
