@@ -76,11 +76,14 @@ class CommitLogs:
 
     def __init__(self) -> None:
         self._listed: dict[str, Collection[str]] = {}
+        self._read_whole: set[str] = set()
         self._formats: dict[str, Format | None] = {}
 
-    def note(self, folder: Folder, names: Collection[str]) -> None:
-        """Record what a listing of a whole folder found in it."""
+    def note(self, folder: Folder, names: Collection[str], is_read: bool = False) -> None:
+        """Record a folder's entries, and whether all of its data `is_read`."""
         self._listed[folder.url] = names
+        if is_read:
+            self._read_whole.add(folder.url)
 
     def format_of(self, folder: Folder) -> Format | None:
         """The format of the table whose root this folder is, if it is one."""
@@ -222,9 +225,9 @@ class CommitLogs:
         logged = [tuple(url.split("/")) for url in _stream_files(root)]
         ends = {url[-n:] for n in set(map(len, inner)) for url in logged}
         unlogged = [f.url for f, end in zip(files, inner) if end not in ends]
-        if root.url not in self._listed:  # only some of the files were asked for
+        depth = max((len(end) for end in inner if end in ends), default=0)
+        if root.url not in self._read_whole or not depth:
             return unlogged, []
-        depth = max(map(len, inner))
         unlisted = []
         for end in sorted({url[-depth:] for url in logged}.difference(inner)):
             place = root.child("/".join(end))

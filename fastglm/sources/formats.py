@@ -1,6 +1,7 @@
-"""What a file is, by its name."""
+"""What an input is: a file by its name, and an object by its class."""
 
 import re
+import sys
 from collections.abc import Sequence
 
 from fastglm.errors import DataError
@@ -37,3 +38,8 @@ def are_csv(files: Sequence[File]) -> bool:
                 + advice
             )
     return True in formats
+
+
+def is_library_object(data: object, module: str, name: str) -> bool:
+    """`isinstance`, for a library that is not imported unless the input is its own."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))

@@ -38,14 +38,13 @@ def typed_key(spelled: Sequence[str | None], fitted: Kind | None) -> pa.Array:
         is_level = fitted == "text" and texts.null_count < len(texts)
         return texts if is_level else pa.nulls(len(texts))
     candidates = _written_types(distinct)
-    if fitted is None or fitted == "text":
+    if fitted is None:
         for candidate in candidates:
-            try:
-                typed = values.cast(candidate)
-            except pa.ArrowInvalid:  # such as the date 2024-02-30
-                continue
-            return values if fitted else typed
-        return values if all(map(_DIGITS.fullmatch, distinct)) else texts
+            with suppress(pa.ArrowInvalid):  # such as the date 2024-02-30
+                return values.cast(candidate)
+    if fitted is None or fitted == "text":
+        is_padded = not candidates and all(map(_DIGITS.fullmatch, distinct))
+        return values if is_padded else texts
     if fitted == "time":
         candidates = [kind for kind in candidates if pa.types.is_temporal(kind)]
     elif fitted == "integer" or pa.int64() in candidates:

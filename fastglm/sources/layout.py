@@ -38,8 +38,6 @@ AMPLE_BATCH_ROWS = 65_536
 class UnknownColumnError(FormulaError, DataError):
     """A column is in none of the files: the formula or the data may be at fault."""
 
-    column = ""
-
 
 class NoRowsError(DataError):
     """An input has no rows, or none that its filter keeps."""
@@ -73,21 +71,23 @@ class Request:
         """Each column to read, once."""
         return tuple(dict.fromkeys(self.computed + self.verbatim))
 
-    def require(self, known: Collection[str], advice: str = "") -> None:
-        """Refuse a needed column that the input does not have, in any case."""
+    def first_missing(self, known: Collection[str]) -> str | None:
+        """A needed column that is not among these in any case, if there is one."""
         other_cases = {name.lower() for name in known if name not in self.needed}
-        for column in self.needed:
-            if column not in known and column.lower() not in other_cases:
-                names = list(known)
-                listed = ", ".join(repr(name[:40]) for name in names[:8])
-                listed += ", ..." if len(names) > 8 else "."
-                hint = suggestion(column, names) or f" It has {listed}"
-                message = f"There is no column {column!r} in {self.name}.{hint}{advice}"
-                if column in self.kinds:  # the fit had it, so the formula is right
-                    raise DataError(message)
-                error = UnknownColumnError(message)
-                error.column = column
-                raise error
+        missing = (c for c in self.needed if c not in known)
+        return next((c for c in missing if c.lower() not in other_cases), None)
+
+    def require(self, known: Collection[str], advice: str = "") -> None:
+        """Refuse a needed column that the input does not have."""
+        if (column := self.first_missing(known)) is None:
+            return
+        names = list(known)
+        listed = ", ".join(repr(name[:40]) for name in names[:8])
+        listed += ", ..." if len(names) > 8 else "."
+        hint = suggestion(column, names) or f" It has {listed}"
+        # If the fit had the column, the formula is right.
+        error = DataError if column in self.kinds else UnknownColumnError
+        raise error(f"There is no column {column!r} in {self.name}.{hint}{advice}")
 
     def no_rows(self) -> DataError:
         """The error for an input of which no row is left."""

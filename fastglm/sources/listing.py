@@ -175,7 +175,7 @@ def _walk(
         raise DataError(f"{name} links to a folder that holds it. Remove the link.")
     keys, prefix = hive_keys(path), os.path.join(name, "")
     entries = list(os.scandir(path))
-    logs.note(Folder(LOCAL, path, name), {entry.name for entry in entries})
+    logs.note(Folder(LOCAL, path, name), {entry.name for entry in entries}, is_read=True)
     for entry in entries:
         if is_hidden(entry.name):
             continue
@@ -210,13 +210,12 @@ def _remote(store: Store, logs: CommitLogs) -> _Found | TableRoot:
         for info in top.entries(recursive=True)
         if info.is_file
     }
-    folders = _entries_by_folder(list(below))
+    folders, is_wanted = _entries_by_folder(list(below)), _wanted_by(pattern)
     for inner, names in folders.items():
-        if inner or not pattern:
-            logs.note(top.child(inner) if inner else top, names)
+        is_read = is_wanted(inner) if inner else not pattern
+        logs.note(top.child(inner) if inner else top, names, is_read)
     if not pattern and (table := _table_at(top, logs)):
         return table
-    is_wanted = _wanted_by(pattern)
     files = [
         File(
             store,

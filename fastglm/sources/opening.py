@@ -1,7 +1,6 @@
 """The entry to the sources: tell what an input is, and hand it to its reader."""
 
 import os
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from fastglm.sources.chunks import Source
 from fastglm.sources.commit_logs import TableRoot
 from fastglm.sources.datasets import ColumnSupplier, Dataset, dataset
 from fastglm.sources.footers import FooterReader
-from fastglm.sources.formats import are_csv
+from fastglm.sources.formats import are_csv, is_library_object
 from fastglm.sources.layout import Request
 from fastglm.sources.listing import list_files
 from fastglm.sources.names import is_nameless_index, merged_names, saved_index
@@ -117,14 +116,10 @@ def _stored_names(
 def _find(described: Dataset) -> "list[File] | DeltaTable | IcebergTable | None":
     """An input's files, or the table whose log lists them; None for any other table."""
     options, version = described.storage_options, described.version
-    if isinstance(
-        described.data, getattr(sys.modules.get("deltalake"), "DeltaTable", ())
-    ):
+    if is_library_object(described.data, "deltalake", "DeltaTable"):
         version = described.data.version() if version is None else version
         described = replace(described, data=unquote(described.data.table_uri))
-    if isinstance(
-        described.data, getattr(sys.modules.get("pyiceberg.table"), "Table", ())
-    ):
+    if is_library_object(described.data, "pyiceberg.table", "Table"):
         from fastglm.sources.iceberg import IcebergTable
 
         _refuse_unused_options(described, has_versions=True)

@@ -198,6 +198,8 @@ def _layout(
                 break
     for name in request.needed:
         stored[name] |= from_paths[name]
+        if not stored[name] and name in keys:  # only its null partition is left
+            stored[name][keys[name].type] = request.name
         # A table may have widened a column since all of its files were written.
         if name in declared and (not stored[name] or declared[name] == pa.float64()):
             stored[name].setdefault(declared[name], request.name)

@@ -13,7 +13,7 @@ from fastglm.expressions import resolve
 from fastglm.sources.column_types import column_type, convert, plain, unify
 from fastglm.sources.folders import hive_keys
 from fastglm.sources.key_types import typed_key
-from fastglm.sources.layout import Request, UnknownColumnError
+from fastglm.sources.layout import Request
 from fastglm.sources.names import merged_names, spellings
 from fastglm.sources.pruning import survivors
 from fastglm.sources.remote import in_parallel
@@ -21,6 +21,8 @@ from fastglm.sources.storage import File
 
 # The names of the columns that a file stores, given the file's number.
 StoredNames = Callable[[int], Sequence[str]]
+# Only the wording of an error depends on these, so a few will do.
+_FOLDERS_COMPARED = 8
 
 
 def hive_columns(files: Sequence[File], request: Request) -> dict[str, pa.Array]:
@@ -119,20 +121,19 @@ def require_columns(
 
     If other partitions have it, the fault is the data's, and not the formula's.
     """
-    try:
-        request.require(dict.fromkeys(known))
-    except UnknownColumnError as unknown:
-        others = sorted(set(range(len(files))).difference(numbers))
-        by_folder = {os.path.dirname(files[n].url): n for n in others}
-        for number in list(by_folder.values())[:: max(len(by_folder) // 8, 1)]:
-            names = _readable(names_of, number)
-            if spellings([unknown.column], names, files[number].name):
-                partition = os.path.dirname(files[numbers[0]].name)
-                raise DataError(
-                    f"The partition {partition} has no column {unknown.column!r}, which "
-                    f"{files[number].name} has. Write that partition again, with it."
-                ) from None
-        raise
+    known = dict.fromkeys(known)
+    if (column := request.first_missing(known)) is None:
+        return
+    others = sorted(set(range(len(files))).difference(numbers))
+    one_a_folder = list({os.path.dirname(files[n].url): n for n in others}.values())
+    for number in one_a_folder[:: max(len(one_a_folder) // _FOLDERS_COMPARED, 1)]:
+        if spellings([column], _readable(names_of, number), files[number].name):
+            partition = os.path.dirname(files[numbers[0]].name)
+            raise DataError(
+                f"The partition {partition} has no column {column!r}, which "
+                f"{files[number].name} has. Write that partition again, with it."
+            )
+    request.require(known)
 
 
 def key_names(files: Sequence[File], folders: Sequence[str]) -> list[str]:

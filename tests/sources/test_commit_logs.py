@@ -41,9 +41,10 @@ def test_a_stream_has_only_the_files_of_its_log(stream, read):
 
 def test_a_stream_on_s3(stream, s3, read):
     s3.upload(stream, "s/")
-    for path, rows in [("s", [0, 1]), ("s/*/*.parquet", [0, 1]), ("s/k=c%3A", [1])]:
+    whole = dict.fromkeys(["s", "*", "s/*/*.parquet"], (0, 1))
+    for path, rows in (whole | {"s/k=c%3A": [1], "*/k=c*": [1]}).items():
         data = dataset(f"{s3.url}/{path}", storage_options=s3.options)
-        assert read(data, ["x"]).values == {"x": rows}
+        assert read(data, ["x"]).values == {"x": list(rows)}
 
 
 def test_a_batch_committed_during_the_listing_is_read_whole(stream, read, monkeypatch):

@@ -80,6 +80,7 @@ def test_a_key_takes_the_kind_that_it_had_in_the_fit(lake, read):
     folder = lake(("d=2024-01-02/n=2/p", {"x": [1]}))
     found = read(folder, ["d", "n"], kinds={"d": "text", "n": "number"}).values
     assert found == {"d": ["2024-01-02"], "n": [2.0]}
+    assert typed_key(["2019", "NULL"], "text").to_pylist() == ["2019", "NULL"]
     with pytest.raises(DataError, match="'d' was of kind integer"):
         read(folder, ["d"], kinds={"d": "integer"})
 
@@ -119,9 +120,17 @@ def test_a_partition_that_lacks_a_column_is_named(lake, read):
     with pytest.raises(DataError, match="day=2 has no column 'z'") as caught:
         read(latest, ["z"])
     assert not isinstance(caught.value, FormulaError)
+    with pytest.raises(DataError, match="day=2 has no column 'z'"):
+        read(latest, ["z"], kinds={"z": "integer"})
     with pytest.raises(FormulaError, match="no column 'w'"):
         read(latest, ["w"])
     with pytest.raises(DataError, match="no column 'z' in .*day=2") as caught:
         read(folder / "day=2", ["z"], kinds={"z": "integer"})
     assert not isinstance(caught.value, FormulaError)
     assert column_names(folder) == ("x", "z", "day")
+
+
+def test_a_key_keeps_its_type_when_only_its_null_partition_is_left(lake, read):
+    folder = lake(("t=2024-01-02/a", {"x": [1]}), ("t=NULL/a", {"x": [2]}))
+    found = read(dataset(folder, where="not t <= '2024-01-03'"), ["x", "t"])
+    assert (found.values["x"], found.source.kinds["t"]) == ([2], "time")
