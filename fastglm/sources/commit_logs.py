@@ -79,7 +79,9 @@ class CommitLogs:
         self._read_whole: set[str] = set()
         self._formats: dict[str, Format | None] = {}
 
-    def note(self, folder: Folder, names: Collection[str], is_read: bool = False) -> None:
+    def note(
+        self, folder: Folder, names: Collection[str], is_read: bool = False
+    ) -> None:
         """Record a folder's entries, and whether all of its data `is_read`."""
         self._listed[folder.url] = names
         if is_read:

@@ -175,7 +175,9 @@ def _walk(
         raise DataError(f"{name} links to a folder that holds it. Remove the link.")
     keys, prefix = hive_keys(path), os.path.join(name, "")
     entries = list(os.scandir(path))
-    logs.note(Folder(LOCAL, path, name), {entry.name for entry in entries}, is_read=True)
+    logs.note(
+        Folder(LOCAL, path, name), {entry.name for entry in entries}, is_read=True
+    )
     for entry in entries:
         if is_hidden(entry.name):
             continue

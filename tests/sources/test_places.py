@@ -53,6 +53,7 @@ FORMS = {
     "list": lambda: [os.path.abspath("lake")],
     "url": lambda: f"file://{os.getcwd()}/lake",
     "dataset": lambda: fastglm.dataset("lake", where="x > 0"),
+    "cached": lambda: fastglm.dataset("lake").cache(),
     "link": linked,
     "arrow": lambda: ds.dataset("lake", partitioning="hive"),
     "polars folder": lambda: pl.scan_parquet("lake").filter(pl.col("x") > 0),
