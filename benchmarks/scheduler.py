@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -92,6 +94,8 @@ def _costs(client: Client, job: Callable[[], None]) -> list[float]:
 
 @contextmanager
 def _cluster(workers: int, threads: int) -> Iterator[Client]:
+    scratch = tempfile.TemporaryDirectory()  # killed processes leave their folders
+    os.environ["DASK_TEMPORARY_DIRECTORY"] = scratch.name
     # Forks of one server start at once, and share its imports' memory.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["distributed", "fastglm.engine.executor"])
@@ -112,6 +116,8 @@ def _cluster(workers: int, threads: int) -> Iterator[Client]:
     finally:
         for process in processes:
             process.kill()
+            process.join()
+        scratch.cleanup()
 
 
 def _run_scheduler(addresses: Any) -> None:

@@ -14,7 +14,7 @@ from dask.task_spec import Task
 
 import fastglm
 from fastglm.engine.clients import transient
-from fastglm.engine.graph import Graph, TaskInput, futures_in
+from fastglm.engine.graph import Graph, TaskInput, futures_in, is_ours
 from fastglm.engine.process import return_free_memory
 from fastglm.errors import Error, TransientError
 
@@ -155,11 +155,13 @@ class Cluster:
                     zip(keys, self._client.get(graph.tasks, keys, sync=False))
                 )
             self._futures |= {key: futures[key] for key in kept}
+            for future in graph.consumed:  # Dask keeps it until its last task has run
+                future.release()
             try:
                 for key, action in on_done.items():
                     report = partial(_report, action, key not in wanted)
                     futures[key].add_done_callback(report)
-                results = self._gather([futures[key] for key in wanted], graph)
+                results = self._gather([futures[key] for key in wanted])
                 return results, [futures[key] for key in kept]
             finally:
                 for key in futures.keys() - set(kept):
@@ -182,7 +184,7 @@ class Cluster:
     def _workers(self) -> dict[str, dict[str, Any]]:
         return self._client.scheduler_info(n_workers=-1)["workers"]
 
-    def _gather(self, futures: list[Any], graph: Graph) -> list[Any]:
+    def _gather(self, futures: list[Any]) -> list[Any]:
         """Wait for the futures' values, but not for workers that will never compute them."""
         import asyncio
 
@@ -196,12 +198,13 @@ class Cluster:
                 workers, now = self._workers(), time.monotonic()
                 if workers:
                     staffed_at = now
+                    self._client.run_on_scheduler(_start_stranded_tasks)
                 elif now - staffed_at > WORKER_WAIT_SECONDS:
                     raise TransientError(
                         f"The Dask cluster has had no workers for {WORKER_WAIT_SECONDS} "
                         "seconds. Start some, or close the client to fit locally."
                     )
-                blocking = self._blocking(workers, graph)
+                blocking = self._blocking(workers)
                 if not blocking:
                     unblocked_at = now
                 elif now - unblocked_at > PAUSE_SECONDS:
@@ -214,8 +217,8 @@ class Cluster:
         finally:
             gathering.cancel()
 
-    def _blocking(self, workers: dict[str, dict[str, Any]], graph: Graph) -> list[str]:
-        """The workers that the graph waits for, and that are idle and paused for memory.
+    def _blocking(self, workers: dict[str, dict[str, Any]]) -> list[str]:
+        """The workers that a fit waits for, and that are idle and paused for memory.
 
         Dask resumes such a worker only when its memory falls, which nothing brings about.
         """
@@ -231,8 +234,19 @@ class Cluster:
         return [
             address
             for address in idle
-            if any(graph.awaits(key) for key in assigned.get(address, ()))
+            if any(is_ours(key) for key in assigned.get(address, ()))
         ]
+
+
+def _start_stranded_tasks(dask_scheduler: Any) -> None:
+    """Start our tasks that lost the worker they preferred when no other was running.
+
+    Dask offers such a task only to a new worker of the same address, which never comes.
+    """
+    stranded = [task.key for task in dask_scheduler.unrunnable if is_ours(task.key)]
+    dask_scheduler.transitions(
+        dict.fromkeys(stranded, "processing"), "fastglm-stranded"
+    )
 
 
 def _even_shares(

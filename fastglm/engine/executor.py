@@ -2,6 +2,8 @@
 
 import os
 import threading
+import uuid
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -39,6 +41,8 @@ LEAST_BUDGET = 2**20  # where nothing seems free: every row is then streamed
 # Each calling thread's pools, by process and size. A forked child has none of its
 # parent's threads, so it must not find the parent's pools.
 _pools = threading.local()
+_semaphores = weakref.WeakValueDictionary[str, threading.Semaphore]()
+_semaphores_lock = threading.Lock()
 
 
 def release(values: Iterable[Any]) -> None:
@@ -52,8 +56,9 @@ class Engine:
     """Maps a function over inputs, and combines the results in a tree.
 
     It uses the active cluster unless `local` is set. `threads` counts those of all
-    `processes`. Inside a Dask task it uses that task's thread alone, since tasks that
-    wait for other tasks could fill every thread of the cluster.
+    `processes`; a caller short of memory may lower it to the tasks that each process may
+    run at once. Inside a Dask task the engine uses that task's thread alone, since tasks
+    that wait for other tasks could fill every thread of the cluster.
     """
 
     def __init__(
@@ -159,18 +164,22 @@ class Engine:
         inputs: Sequence[TaskInput],
         combine: Combine,
         label: str = "",
+        consume: bool = False,
     ) -> tuple[Any, list[Any]]:
         """Apply a function that returns a value to keep and a summary.
 
         Returns the combined summaries, and a kept value for each input. On a cluster
         that is a future: the value stays on its worker, and Dask computes it again if
-        the worker is lost.
+        the worker is lost. `consume` releases each kept input as soon as it is used, or
+        Dask would count all the old values beside the new, and spill them.
         """
         workers = (
             self.cluster.spread(inputs) if self.cluster else [None for _ in inputs]
         )
         groups = [(worker, [at]) for at, worker in enumerate(workers)]
-        return self._run(function, inputs, groups, combine, label, keeping=True)
+        return self._run(
+            function, inputs, groups, combine, label, keeping=True, consume=consume
+        )
 
     def _run(
         self,
@@ -180,6 +189,7 @@ class Engine:
         combine: Combine,
         label: str,
         keeping: bool,
+        consume: bool = False,
     ) -> tuple[Any, list[Any]]:
         """Run a task for each group: its worker, if any, and the indices of its inputs."""
         call = partial(_call, function, fastglm.__version__)
@@ -188,7 +198,12 @@ class Engine:
             return (result[1], [result[0]]) if keeping else (result, [])
         # Inside a task, a data frame's partitions may be on other workers.
         graph = Graph(merges_needs=not self._worker)
+        if consume:
+            graph.consumed = [f for each in inputs for f in futures_in(each.value)]
+            self.detach(graph.consumed)
         if self.cluster:
+            if self.threads < self.cluster.threads:
+                call = partial(_in_turn, uuid.uuid4().hex, self.threads, call)
             shared = self.cluster.share(graph, call, len(groups))
         else:
             shared = graph.constant("function", call)
@@ -246,6 +261,14 @@ def _call(
     # NaN and infinity are checked where they matter.
     with np.errstate(all="ignore"), reused_memory():
         return function(value.given(*needed) if needed else value)
+
+
+def _in_turn(token: str, most: int, call: Callable[..., Any], *arguments: Any) -> Any:
+    """Make the call once fewer than `most` with this token are running in this process."""
+    with _semaphores_lock:
+        semaphore = _semaphores.setdefault(token, threading.Semaphore(most))
+    with semaphore:
+        return call(*arguments)
 
 
 def _plain(value: Any) -> Any:

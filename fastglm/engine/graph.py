@@ -9,6 +9,8 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 Combine = Callable[[list[Any]], Any]
 
+KEY_PREFIX = "fastglm-"
+
 
 class TaskInput(NamedTuple):
     """What a function is applied to once: a plain value, or one that a worker keeps.
@@ -46,16 +48,23 @@ def futures_in(value: Any) -> list[Any]:
     return [value] if isinstance(value, TaskRef) else []
 
 
+def is_ours(key: Any) -> bool:
+    """Whether a Dask key is that of a task in some `Graph`."""
+    return isinstance(key, tuple) and str(key[0]).startswith(KEY_PREFIX)
+
+
 class Graph:
     """A task graph whose keys are unique, so that no fit ever sees another's values.
 
-    `workers` has the worker that each task should run on, where it matters. With
-    `merges_needs` off, a Dask value that an input needs is computed by its own scheduler.
+    `workers` has the worker that each task should run on, where it matters, and
+    `consumed` the futures that no later graph will use. With `merges_needs` off, a Dask
+    value that an input needs is computed by its own scheduler.
     """
 
     def __init__(self, merges_needs: bool = True) -> None:
         self.tasks: dict[Any, Any] = {}
         self.workers: dict[Any, list[str]] = {}
+        self.consumed: list[Any] = []
         self._token = uuid.uuid4().hex
         self._merges_needs = merges_needs
         self._merged: set[int] = set()
@@ -104,14 +113,8 @@ class Graph:
             ]
         return results
 
-    def awaits(self, key: Any) -> bool:
-        """Whether this graph may wait for the key: its own, or a kept value's being rebuilt."""
-        return key in self.tasks or (
-            isinstance(key, tuple) and str(key[0]).startswith("fastglm-")
-        )
-
     def _key(self, name: str) -> tuple[str, int]:
-        return f"fastglm-{name}-{self._token}", len(self.tasks)
+        return f"{KEY_PREFIX}{name}-{self._token}", len(self.tasks)
 
     def _arguments(self, task_input: TaskInput) -> list[Any]:
         value, needs = self._node(task_input.value), task_input.needs

@@ -252,6 +252,16 @@ def test_a_fit_takes_two_tasks_a_thread_for_each_pass(
     assert max(counts[-model.passes :]) <= 4
 
 
+def test_consumed_inputs_are_forgotten(client):
+    with Engine() as engine:
+        old = keep_numbers(engine, 6)
+        _, new = engine.hold(lambda x: (2 * x, 0), old, sum, consume=True)
+        assert engine.reduce(abs, [*map(TaskInput, new)], sum) == 30
+        held = set(chain(*client.has_what().values()))
+        assert held >= {value.key for value in new}
+        assert not held & {each.value.key for each in old}
+
+
 def test_detached_values_outlive_their_engine_and_a_worker(client):
     with Engine() as first:
         kept = keep_numbers(first, 6)

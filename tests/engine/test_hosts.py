@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain, pairwise
 
 import dask
 import numpy as np
@@ -16,6 +18,7 @@ from distributed.core import Status
 
 import fastglm
 from fastglm.engine import Engine, cluster
+from fastglm.engine.executor import TaskInput
 
 SECONDS = 120  # only a hang takes this long
 ROWS = pd.DataFrame({"x": np.arange(2000.0), "y": np.arange(2000.0) % 7})
@@ -27,11 +30,11 @@ def slope(data=ROWS):
 
 
 @contextmanager
-def threaded_cluster(workers, **options):
+def threaded_cluster(workers, threads=1, **options):
     with (
         LocalCluster(
             n_workers=workers,
-            threads_per_worker=1,
+            threads_per_worker=threads,
             processes=False,
             host="127.0.0.1",
             protocol="tcp://",
@@ -166,6 +169,29 @@ def impatient(monkeypatch):
 def test_a_cluster_that_gets_no_worker_is_named(impatient):
     with threaded_cluster(0), pytest.raises(fastglm.TransientError, match="no workers"):
         slope()
+
+
+def test_work_goes_on_after_every_worker_was_replaced(monkeypatch):
+    monkeypatch.setattr(cluster, "WATCH_SECONDS", 0.1)
+    with threaded_cluster(1) as client, Engine() as engine:
+        _, kept = engine.hold(lambda x: (x, 0), [TaskInput(3), TaskInput(4)], sum)
+        for count in 0, 1:
+            client.cluster.scale(count)
+            client.cluster.sync(client.cluster._correct_state)
+        assert engine.reduce(abs, [*map(TaskInput, kept)], sum, any_order=True) == 7
+
+
+def test_a_worker_runs_no_more_tasks_at_once_than_the_budget_allows():
+    def interval(_):
+        start = time.monotonic()
+        time.sleep(0.03)
+        return [(start, time.monotonic())]
+
+    with threaded_cluster(1, threads=4), Engine() as engine:
+        engine.threads = 1
+        spans = engine.reduce(interval, [TaskInput(0)] * 6, lambda s: sorted(chain(*s)))
+    assert len(spans) == 6
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
 
 
 def test_a_worker_too_small_for_the_libraries_is_named(impatient):
