@@ -58,8 +58,12 @@ class Link:
         """The inverse link in SQL."""
         raise NotImplementedError
 
-    def complement_sql(self, sql: Sql, eta: str) -> str:
+    def complement(self, eta: np.ndarray) -> np.ndarray:
         """One less the mean, to its own last digit, for a link that is symmetric about 0."""
+        return self.mean(-eta)
+
+    def complement_sql(self, sql: Sql, eta: str) -> str:
+        """The same in SQL."""
         return self.mean_sql(sql, f"(-{eta})")
 
     def tails(self, eta: np.ndarray) -> Tails:
@@ -339,6 +343,9 @@ class Cloglog(Link):
             return sql.case([(small, series)], f"1 - {sql.exp(f'-{rate}')}")
 
         return sql.let([sql.exp(eta)], body)
+
+    def complement(self, eta: np.ndarray) -> np.ndarray:
+        return exp(-exp(eta))
 
     def complement_sql(self, sql: Sql, eta: str) -> str:
         return sql.exp(f"-{sql.exp(eta)}")

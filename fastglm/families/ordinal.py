@@ -154,7 +154,7 @@ class Ordinal(Family):
         if classes > MOST_CLASSES:
             raise DataError(
                 f"The response has {classes:,} classes, and the ordinal family takes at "
-                f"most {MOST_CLASSES}. Band it with cut(), or model it as a number."
+                f"most {MOST_CLASSES}. Round it into fewer, or model it as a number."
             )
         return replace(self, classes=classes)
 
@@ -180,8 +180,8 @@ class Ordinal(Family):
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """The probability of every class, as a difference of the smaller tails."""
-        tails = self.function.tails(self._thresholds[:, None] - eta)
-        below, above = exp(tails.log_p), exp(tails.log_q)
+        link, ends = self.function, self._thresholds[:, None] - eta
+        below, above = link.mean(ends), link.complement(ends)
         middle = np.where(
             below[:-1] < 0.5, np.diff(below, axis=0), above[:-1] - above[1:]
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -41,13 +42,15 @@ def log_beta(alpha: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def _remainders(log_x: np.ndarray) -> np.ndarray:
     """The `stirling_errors` of `x`, times 1, `x` and `x ** 2`, which never overflow."""
-    held = np.maximum(log_x, _LEAST_LOG_SHAPE)
-    x = exp(held)
-    out = stirling_errors(x)
-    if log_x.min(initial=0) < _LEAST_LOG_SHAPE:
+    if (log_x < _LEAST_LOG_SHAPE).any():
+        held = np.maximum(log_x, _LEAST_LOG_SHAPE)
+        out = _remainders(held)
         out[0] -= 0.5 * (log_x - held)
-    out[1] *= x
-    out[2] *= x * x
+        return out
+    x = exp(log_x)
+    out = stirling_errors(x)
+    out[1:] *= x
+    out[2] *= x
     return out
 
 
@@ -56,13 +59,12 @@ class _Density(NamedTuple):
 
     Stirling's series is taken out of each gamma function and summed by hand, since its
     terms cancel when the precision is large. `of_alpha` and `of_precision` are the
-    `_remainders`. The gradient by `log(alpha)` is `alpha * log_ratio + of_alpha[1] -
+    `_remainders`. The gradient by `log(alpha)` is `alpha * log(mean / y) + of_alpha[1] -
     mean * of_precision[1]`.
     """
 
     loss: np.ndarray
     divergence: np.ndarray
-    log_ratio: np.ndarray
     of_alpha: np.ndarray
     of_precision: np.ndarray
 
@@ -71,16 +73,16 @@ class _Density(NamedTuple):
         cls,
         y: np.ndarray,
         log_y: np.ndarray,
-        log_mean: np.ndarray,
+        mean: np.ndarray,
+        log_alpha: np.ndarray,
         log_precision: np.ndarray,
     ) -> "_Density":
-        log_alpha = log_mean + log_precision
         of_alpha, of_precision = _remainders(log_alpha), _remainders(log_precision)
-        distance = exp(log_precision) * divergence(exp(log_mean), y, log_y).sum(axis=0)
+        distance = exp(log_precision) * divergence(mean, y, log_y).sum(axis=0)
         by_class = log_y.sum(0) - 0.5 * log_alpha.sum(0) + of_alpha[0].sum(0)
         shared = 0.5 * log_precision - of_precision[0] + (len(y) - 1) * HALF_LOG_2PI
         loss = distance + by_class + shared
-        return cls(loss, distance, log_mean - log_y, of_alpha, of_precision)
+        return cls(loss, distance, of_alpha, of_precision)
 
 
 def _precision(mean: np.ndarray, variance: np.ndarray) -> float:
@@ -153,12 +155,15 @@ class Beta(ShareFamily):
         precision, tails = np.exp(log_precision), self.function.tails(eta[0])
         log_mean = np.array(tails[:2])
         both, log_both = np.vstack([y, 1 - y]), np.vstack([log(y), log1p(-y)])
-        parts = _Density.of(both, log_both, log_mean, log_precision)
+        mean = exp(log_mean)
+        parts = _Density.of(
+            both, log_both, mean, log_mean + log_precision, log_precision
+        )
         _, digamma, trigamma = parts.of_alpha
         # The derivatives of `log(alpha)` by the predictor, and of the loss by `log(alpha)`,
         # less a multiple of the mean, which the chain rule sends to zero.
         chain = np.array([tails.reversed_hazard, -tails.hazard])
-        by_alpha = precision * exp(log_mean) * parts.log_ratio + digamma
+        by_alpha = precision * mean * (log_mean - log_both) + digamma
         by_eta = (by_alpha * chain).sum(axis=0)
         by_precision = parts.divergence + digamma.sum(axis=0) - parts.of_precision[1]
         pairs = 1 + 2 * self.auxiliary
@@ -209,19 +214,29 @@ class Dirichlet(ShareFamily, SoftmaxFamily):
 
     def terms(self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray) -> RowTerms:
         """By the chain rule through `alpha = exp(eta)`."""
-        mean, log_mean = softmax(eta)
+        (mean, log_mean), log_y = softmax(eta), log(y)
         log_precision = eta.max(axis=0) - log_mean.max(axis=0)
-        parts = _Density.of(y, log(y), log_mean, log_precision)
+        parts = _Density.of(y, log_y, mean, eta, log_precision)
         precision, (_, digamma, trigamma) = exp(log_precision), parts.of_precision
         # The divergence takes the shares to sum to one, which they do only roughly.
         loss = parts.loss + precision * (1 - y.sum(axis=0))
-        gradient = mean * (precision * parts.log_ratio - digamma) + parts.of_alpha[1]
+        gradient = log_mean - log_y
+        gradient *= precision
+        gradient -= digamma
+        gradient *= mean
+        gradient += parts.of_alpha[1]
 
-        def curvature(more: np.ndarray | float) -> np.ndarray:
-            others = complements(mean)
-            own = mean * (precision * others - mean * trigamma) + parts.of_alpha[2]
-            return lower_triangle(-(precision + trigamma) * mean, mean, own + more)
+        @cache
+        def information() -> np.ndarray:
+            own = mean * (precision * complements(mean) - mean * trigamma)
+            own += parts.of_alpha[2]
+            return lower_triangle(-(precision + trigamma) * mean, mean, own)
 
-        return RowTerms(
-            lambda: loss, gradient, lambda: curvature(gradient), lambda: curvature(0.0)
-        )
+        def observed() -> np.ndarray:
+            left, right = np.tril_indices(len(mean))
+            out = information().copy()
+            for at, more in zip(np.flatnonzero(left == right), gradient):
+                out[at] += more
+            return out
+
+        return RowTerms(lambda: loss, gradient, observed, information)

@@ -1,5 +1,7 @@
 """An ordinal model's thresholds, which it holds as an intercept and distances."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 
@@ -18,5 +20,5 @@ def table(state: State) -> pd.DataFrame:
     gradient[:, 0, 0] = -1
     errors = np.where(np.isfinite(estimates), delta_errors(state, gradient), np.nan)
     names = state.design.factors[-1].names
-    index = pd.Index([f"{below}|{above}" for below, above in zip(names, names[1:])])
+    index = pd.Index([f"{below}|{above}" for below, above in pairwise(names)])
     return wald_table(state, estimates, errors, 0.95, index)
