@@ -1,17 +1,18 @@
 """The entry to the sources: tell what an input is, and hand it to its reader."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from fastglm.errors import ArgumentError
-from fastglm.expressions import Kind
+from fastglm.expressions import Call, Column, Expr, Kind
 from fastglm.sources import partitions
 from fastglm.sources.chunks import Source
 from fastglm.sources.commit_logs import TableRoot
-from fastglm.sources.datasets import ColumnSupplier, Dataset, dataset
+from fastglm.sources.datasets import ColumnSupplier, Dataset, RowFilter, dataset
 from fastglm.sources.footers import FooterReader
 from fastglm.sources.formats import are_csv, is_library_object
 from fastglm.sources.layout import Request
@@ -49,7 +50,7 @@ def open_source(
         frozenset(labels),
         kinds or {},
         zones or {},
-        described.selection,
+        _respelled_selection(described, [*columns, *verbatim]),
         max(threads, 1),
         described.csv,
     )
@@ -69,6 +70,28 @@ def open_source(
 
         return replace(open_csv(found, request, keys), costly=True)
     return open_parquet(found, request, keys)
+
+
+def _respelled_selection(described: Dataset, asked: Sequence[str]) -> RowFilter:
+    """The selection, with one spelling for a column that is named in several cases."""
+    selection = described.selection
+    first: dict[str, str] = {}
+    for name in [*asked, *selection.compared, *selection.keys]:
+        first.setdefault(name.lower(), name)
+    if set(first.values()).issuperset([*selection.compared, *selection.keys]):
+        return selection
+    counts = Counter(name.lower() for name in column_names(described))
+
+    def spelling(name: str) -> str:
+        return first[name.lower()] if counts[name.lower()] == 1 else name
+
+    def respelled(expr: Expr) -> Expr:
+        if isinstance(expr, Call):
+            return Call(expr.name, tuple(map(respelled, expr.args)))
+        return Column(spelling(expr.name)) if isinstance(expr, Column) else expr
+
+    splits = (s._replace(by=tuple(map(spelling, s.by))) for s in selection.splits)
+    return RowFilter(tuple(map(respelled, selection.filters)), tuple(splits))
 
 
 def column_names(data: Any, index: bool = True) -> tuple[str, ...]:

@@ -23,6 +23,13 @@ def test_names_that_one_file_has_in_both_cases_are_two_columns(lake, read):
         read(folder, ["Ab"])
 
 
+def test_a_filter_may_spell_a_column_otherwise_than_the_formula(read):
+    data = dataset(pa.table({"age": [1, 2, 3]}), where="AGE > 1 and age < 3")
+    assert read(data, ["Age"]).values == {"Age": [2]}
+    both = dataset(pa.table({"x": [1, 2], "X": [2, 1]}), where="X > 1")
+    assert read(both, ["x"]).values == {"x": [1]}
+
+
 def test_a_saved_index_can_be_used_but_is_not_a_predictor(tmp_path, read):
     frame = pd.DataFrame({"x": [1, 2]}, index=pd.Index([7, 3], name="id"))
     frame.to_parquet(path := tmp_path / "t.parquet")
