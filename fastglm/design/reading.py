@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastglm.design.formula import Variable, cbind_advice
 from fastglm.design.layout import ABSORBED, BINNED, CURVES, VariableLayout
@@ -15,7 +16,7 @@ from fastglm.design.narrow import MOST_VALUES, NarrowColumn, may_be_narrow, narr
 from fastglm.design.rows import Coded, Rows, code_type
 from fastglm.errors import DataError
 from fastglm.expressions import Call, Column, Expr, columns, evaluate, numbers
-from fastglm.expressions.arrays import present, wrap
+from fastglm.expressions.arrays import present, values, wrap
 from fastglm.hashing import hash_values, mix
 from fastglm.kernels.columns import copy_column, recode
 from fastglm.kernels.narrow import band
@@ -25,6 +26,9 @@ from fastglm.sources import Batch
 HEAVY_TAILS = 8
 # Numbers stay below this, so that their squares are finite too.
 LARGEST = 1e150
+# A batch's labels are sorted where that is cheap beside its rows. Its codes are then
+# mostly the design's levels already, and passes need not look them up.
+_ROWS_PER_SORTED_LABEL = 200
 
 
 @dataclass
@@ -171,11 +175,11 @@ def _numbers(
                 kurtosis[at] = np.nan
                 gaps.append((variable.name, np.isnan(column.values)[column.codes]))
             continue
-        values = numbers(evaluate(variable.expr, table))
-        values.flags.writeable = False  # one signature for Numba
-        kurtosis[at] = copy_column(values, next(free_rows))
+        x = numbers(evaluate(variable.expr, table))
+        x.flags.writeable = False  # one signature for Numba
+        kurtosis[at] = copy_column(x, next(free_rows))
         if not np.isfinite(kurtosis[at]):
-            gaps.append((variable.name, np.isnan(values)))
+            gaps.append((variable.name, np.isnan(x)))
     return matrix, tables, kurtosis
 
 
@@ -183,14 +187,22 @@ def _codes(
     layout: VariableLayout, on_table: _OnTable, gaps: Gaps
 ) -> tuple[np.ndarray, tuple[pa.Array, ...]]:
     encoded = [_encoded(variable, on_table) for variable in layout.factors]
-    labels = tuple(found for _, found, _ in encoded)
-    kind = code_type(max(map(len, labels), default=0))
+    kind = code_type(max((len(labels) for _, labels, _ in encoded), default=0))
     codes = np.empty((len(encoded), on_table.table.num_rows), kind)
-    for out, variable, (indices, _, absent) in zip(codes, layout.factors, encoded):
-        out[:] = indices
+    all_labels = []
+    for out, variable, (indices, labels, absent) in zip(codes, layout.factors, encoded):
+        if len(indices) > max(
+            MOST_VALUES, _ROWS_PER_SORTED_LABEL * len(labels)
+        ) and len(labels):
+            order = pc.sort_indices(labels)
+            recode(indices, np.argsort(values(order)).astype(kind), out)
+            labels = labels.take(order)
+        else:
+            out[:] = indices
+        all_labels.append(labels)
         if absent is not None:
             gaps.append((variable.name, absent))
-    return codes, labels
+    return codes, tuple(all_labels)
 
 
 def _encoded(variable: Variable, on_table: _OnTable) -> Encoded:
@@ -265,14 +277,14 @@ def _source_rows(rows: Rows, mask: np.ndarray) -> int:
 
 def _check_finite(reading: Reading, layout: VariableLayout, at: int) -> float:
     """Refuse infinities in one number, and return its kurtosis in the kept rows."""
-    values = reading.rows.number(at).view()
-    good = np.abs(values) < LARGEST
+    x = reading.rows.number(at).view()
+    good = np.abs(x) < LARGEST
     if layout.inputs.family is None and at >= layout.offset_rows.start:
-        good |= values == -np.inf  # no exposure, which predicts nothing
+        good |= x == -np.inf  # no exposure, which predicts nothing
     rule = "it must be finite, and below 1e150. Fix or filter out such rows"
     reading.refuse(good, [layout.numbers[at]], rule)
-    values.flags.writeable = False
-    return copy_column(values, np.empty(len(values)))
+    x.flags.writeable = False
+    return copy_column(x, np.empty(len(x)))
 
 
 def _check_outcome(reading: Reading, layout: VariableLayout) -> None:

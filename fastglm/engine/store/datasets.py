@@ -29,21 +29,21 @@ class Dataset(sources.Dataset):
         """The names of the columns."""
         return list(column_names(self))
 
-    def count(self) -> int:
+    def count(self, memory: int | str | None = None) -> int:
         """The number of rows that meet the filter. Only the filter's columns are read."""
-        with Engine() as engine:
+        with Engine(memory) as engine:
             try:
                 source = open_source(self, [], threads=engine.threads)
             except NoRowsError:
                 return 0
             return Scan(engine, source).stream(_count, sum, "Counting")
 
-    def head(self, n: int = 5) -> "pd.DataFrame":
+    def head(self, n: int = 5, memory: int | str | None = None) -> "pd.DataFrame":
         """The first `n` rows that meet the filter, as a pandas table."""
         if not hasattr(n, "__index__") or (n := operator.index(n)) < 0:
             raise ArgumentError(f"n is a number of rows, and not {n!r}.")
         names, data = self.columns, self._uncached_unless_kept(self.columns)
-        with Engine(progress=False) as engine:
+        with Engine(memory, progress=False) as engine:
             try:
                 source = open_source(data, [], threads=engine.threads, verbatim=names)
             except NoRowsError:
