@@ -17,7 +17,7 @@ from fastglm.cli.options import parse_penalty
 from fastglm.cli.spelling import respelled
 from tests.model.every_kind import changed, fitted, rows
 
-COMMANDS = ["fit", "predict", "summary", "evaluate", "report", "sql"]
+COMMANDS = ["fit", "predict", "summary", "evaluate", "report", "sql", "head", "count"]
 
 
 @pytest.fixture
@@ -266,3 +266,10 @@ def test_a_table_is_fitted_at_an_earlier_version(run):
 )
 def test_messages_name_options_and_leave_formulas_and_paths_alone(python, shell):
     assert respelled(python, fit.params) == (shell or python)
+
+
+def test_head_and_count_show_the_rows_that_meet_a_filter(run, tmp_path):
+    (tmp_path / "t.csv").write_text("Title\ng;x\na;0,5\nb;1,5\nc;2,5\n")
+    words = ["t.csv", "--where", "x > 1", "--memory", "64MB"]
+    assert run("head", *words, "-n", "1").out.split() == ["g", "x", "b", "1.5"]
+    assert run("count", *words).out == "2\n"

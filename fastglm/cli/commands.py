@@ -225,3 +225,32 @@ def sql(model: str, dialect: str, unseen: str, as_json: bool) -> None:
     else:
         text = written if isinstance(written, str) else select_list(written, dialect)
         click.echo(text, color=True)  # or click would strip escapes from a level
+
+
+@program.command()
+@options.data
+@click.option("--rows", "-n", type=click.IntRange(min=0), default=5, show_default=True)
+@options.source
+def head(rows: int, **given: Any) -> None:
+    """Print the columns and the first rows, as fastglm reads them.
+
+    \b
+    Example:
+      fastglm head policies.csv --rows 10 --date-format '%d/%m/%Y'
+    """
+    with options.opened(given) as data:
+        click.echo(data.head(rows, **given).to_string(index=False))
+
+
+@program.command()
+@options.data
+@options.source
+def count(**given: Any) -> None:
+    """Print the number of rows.
+
+    \b
+    Example:
+      fastglm count lake/policies --where 'year == 2024'
+    """
+    with options.opened(given) as data:
+        click.echo(data.count(**given))

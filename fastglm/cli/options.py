@@ -13,8 +13,8 @@ import click
 from fastglm.errors import ArgumentError, FitWarning, suggestion
 
 if TYPE_CHECKING:
+    from fastglm import Dataset
     from fastglm.solve.penalties import Penalty
-    from fastglm.sources import Dataset
 
 Decorator = Callable[[Any], Any]
 MOST_PENALTY_CHARACTERS = 100_000
@@ -41,7 +41,7 @@ unseen = click.option(
     show_default=True,
     help="For a new level, or a row that the fit does not determine.",
 )
-reading = _together(
+source = _together(
     click.option(
         "--where", metavar="CONDITION", help="Use only the rows that meet it."
     ),
@@ -78,6 +78,9 @@ reading = _together(
     click.option(
         "--memory", metavar="SIZE", help="Memory for data in each process, as in 2GB."
     ),
+)
+reading = _together(
+    source,
     click.option(
         "--progress/--no-progress",
         default=None,
@@ -90,23 +93,23 @@ reading = _together(
 @contextmanager
 def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
     """The data, on its cluster. It removes from `options` those that it uses."""
+    from fastglm import dataset
     from fastglm.engine import connect
-    from fastglm.sources import dataset
 
     paths, address = list(options.pop("data")), options.pop("scheduler")
     storage = _storage(options.pop("storage_options"))
     given = {name: options.pop(name) for name in _CSV_OPTIONS}
     csv = {name: value for name, value in given.items() if value is not None}
     where, version = options.pop("where"), options.pop("version")
-    source = dataset(paths, where, storage, version=version, csv=csv)
+    described = dataset(paths, where, storage, version=version, csv=csv)
     with ExitStack() as stack:
-        if options.pop("strict"):
+        if options.pop("strict", False):
             stack.enter_context(
                 warnings.catch_warnings(action="error", category=FitWarning)
             )
         if address is not None:
             stack.enter_context(connect(address))
-        yield source
+        yield described
 
 
 def _storage(text: str | None) -> dict[str, Any]:
