@@ -4,10 +4,10 @@ import codecs
 import csv
 import io
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice, pairwise
+from shutil import copyfileobj
 from statistics import median, multimode
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -121,14 +121,11 @@ def _table(
 
 
 @contextmanager
-def _as_utf8(stream: pa.NativeFile, encoding: str) -> Iterator[pa.NativeFile]:
+def _as_utf8(stream: pa.NativeFile, header: Header) -> Iterator[pa.NativeFile]:
     """Arrow's own `encoding=` runs Python in a thread that can abort it as it exits."""
-    if encoding == "utf-8":
-        yield stream
-        return
     with TemporaryDirectory(prefix="fastglm-", ignore_cleanup_errors=True) as folder:
         with open(f"{folder}/text", "w", encoding="utf-8", newline="") as copy:
-            shutil.copyfileobj(io.TextIOWrapper(stream, encoding, newline=""), copy)
+            copyfileobj(io.TextIOWrapper(stream, header.encoding, newline=""), copy)
         yield pa.OSFile(copy.name)
 
 
@@ -166,7 +163,8 @@ def text_batches(
     )
     cell, options = b"", (reading, parsing, converting)
     try:
-        with _as_utf8(_stream(file, extent), header.encoding) as source:
+        stream, is_utf8 = _stream(file, extent), header.encoding == "utf-8"
+        with nullcontext(stream) if is_utf8 else _as_utf8(stream, header) as source:
             for table in pacsv.open_csv(source, *options):
                 if has_header and table.num_rows:
                     table, has_header = table.slice(1), False

@@ -136,9 +136,10 @@ class Evidence:
             return texts
         if not self.seen:  # a few values mostly make the rest a quick check
             self._classify(texts[:64], span, delimiter)
-        if (numbers := self._usual_numbers(texts)) is None:
-            self._classify(texts, span, delimiter)
-        return texts if numbers is None else numbers
+        if numbers := self._usual_numbers(texts):
+            return numbers
+        self._classify(texts, span, delimiter)
+        return texts
 
     def _usual_numbers(self, texts: pa.Array) -> pa.Array | None:
         """The numbers, if it is quick to see that they cannot change the type."""
@@ -150,20 +151,17 @@ class Evidence:
                 texts = pc.replace_substring(texts, ",", ".")
             elif "point" not in seen:
                 return None
-            numbers = _cast(texts, pa.float64())
-            return _cast(_cleaned(texts), pa.float64()) if numbers is None else numbers
-        if "integer" in seen and (whole := _cast(texts, pa.int64())) is not None:
-            signs_known = "negative" in seen or not pc.less(whole, 0).true_count
-            if signs_known and whole.cast(pa.string()).equals(texts):
-                return whole
-        return None
+            return _cast(texts, pa.float64()) or _cast(_cleaned(texts), pa.float64())
+        if "integer" not in seen or not (whole := _cast(texts, pa.int64())):
+            return None
+        signs_known = "negative" in seen or not pc.less(whole, 0).true_count
+        return whole if signs_known and whole.cast(pa.string()).equals(texts) else None
 
     def _classify(self, texts: pa.Array, span: Span, delimiter: str) -> None:
         def note(form: str, values: pa.Array) -> None:
             if len(values) and form not in self.seen:
-                row = pc.index(pc.utf8_trim_whitespace(texts), values[0]).as_py()
-                example = Example(values[0].as_py(), span.name, span.start + row + 1)
-                self.seen[form] = example
+                row = span.start + pc.index(_cleaned(texts), values[0]).as_py()
+                self.seen[form] = Example(values[0].as_py(), span.name, row + 1)
 
         left = new = _cleaned(texts.unique()).drop_null()
         # The forms that this file's delimiter, or the user's decimal mark, rule out.
@@ -177,8 +175,7 @@ class Evidence:
                 if form == "integer":
                     long = found.filter(pc.greater(pc.binary_length(found), 18))
                     if _cast(digits := pc.utf8_ltrim(long, "+"), pa.int64()) is None:
-                        is_long = _cast(digits, pa.uint64()) is None
-                        note("long" if is_long else "unsigned", long)
+                        note("unsigned" if _cast(digits, pa.uint64()) else "long", long)
         if self.forms != {"text"} or self.date_format:
             for trait in _TRAITS.keys() - self.seen.keys():
                 note(trait, new.filter(pc.match_substring_regex(new, _TRAITS[trait])))
@@ -202,12 +199,12 @@ class Evidence:
             return ColumnType(self.name, time if has_clock else pa.date32(), formats[0])
         forms, is_code = self.forms, self.is_label and self.fitted is None
         is_words = forms <= {"text", "boolean"} and self.fitted is None
-        unit = "ns" if "nanoseconds" in self.seen else "us"
         if self.fitted == "text" or not forms:
             kind = pa.string() if self.fitted == "text" else pa.null()
         elif forms == {"boolean"}:
             kind = pa.bool_()
         elif forms == {"zoned"} or forms <= {"date", "clock"}:
+            unit = "ns" if "nanoseconds" in self.seen else "us"
             time = pa.timestamp(unit, "UTC" if "zoned" in forms else None)
             kind = pa.date32() if forms == {"date"} else time
         elif forms <= _NUMBERS:
@@ -246,16 +243,16 @@ class Evidence:
     def _refusal(self) -> DataError:
         seen, forms = self.seen, [form for form in self.seen if form in _FORMS]
         odd = [f for f in forms[1:] if not {f, forms[0]} <= _NUMBERS]
-        held, advice = f"{seen[forms[0]]}", "Correct or empty the odd cells"
+        first, advice = seen[forms[0]], "Correct or empty the odd cells"
         if forms == ["other date"]:
-            held = f"{seen.get('swappable', held)}, and its dates have no one reading"
+            held = f"{seen.get('swappable', first)}, and its dates have no one reading"
             advice = 'Give their format, as in csv={"date_format": "%d/%m/%Y"}'
         elif "formatted" in forms:
             held = f"{seen['formatted']}, which is not a plain number or date"
             advice = 'Write 1234.5, with no unit, or 1234,5 with csv={"decimal": ","}'
         elif odd:
-            held = f"both {held} and {seen[odd[0]]}"
+            held = f"both {first} and {seen[odd[0]]}"
         else:
-            held = f"{held}, but was of kind {self.fitted} in the fit"
+            held = f"{first}, but was of kind {self.fitted} in the fit"
         factor = "" if self.fitted else f", or write C({self.name}) if it is a factor"
         return DataError(f"Column {self.name!r} holds {held}. {advice}{factor}.")

@@ -170,8 +170,9 @@ def predict_to(
         raise ArgumentError(f"name is the prediction's column, and not {name!r:.80}.")
     data, output = dataset(data), _output(state, kind, name)
     kept = _kept_names(list(keep) if isinstance(keep, Iterator) else keep, output.names)
-    options = _inherited(data, folder) if storage_options is None else storage_options
-    destination = Destination.at(folder, options, overwrite)
+    if storage_options is None:
+        storage_options = _inherited(data.origin, folder)
+    destination = Destination.at(folder, storage_options, overwrite)
     destination.refuse_read_by(data)
     destination.recover()
     destination.check()
