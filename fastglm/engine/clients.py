@@ -77,7 +77,8 @@ def transient(client: Any = None) -> Iterator[None]:
     except KilledWorker as error:
         raise TransientError(
             "Workers kept dying on the same part of the data. If they ran out of memory, "
-            "lower memory=; their logs say more."
+            "give them more (1 GB each is enough for most fits) or lower memory=. Their "
+            "logs say more."
         ) from error
     except (CancelledError, ClosedClientError, OSError) as error:
         reason = " ".join(str(error).split()) or type(error).__name__

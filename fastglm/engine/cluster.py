@@ -21,7 +21,7 @@ from fastglm.errors import Error, TransientError
 # Dask spills once a worker's values fill 0.6 of its limit, or its whole process 0.7, and
 # pauses it at 0.8. The default budget stays below the first two.
 VALUES_SHARE, PROCESS_SHARE = 0.4, 0.7
-LIBRARY_BYTES = 300 * 10**6  # a worker with NumPy, Arrow and Numba loaded
+LIBRARY_BYTES = 350 * 10**6  # a worker with NumPy, Arrow and Numba loaded
 # Up to this many bytes in all, each task carries its own copy of the pass's function.
 # That saves the wait for a shared copy; more would load the scheduler.
 MOST_COPIED_BYTES = 2**22
