@@ -237,7 +237,10 @@ class Destination:
         paths = f"{self._stage}/{drafts[name]}", f"{self.path}/{name}"
         try:
             self._system.move(*paths)
-        except NotImplementedError:  # as in Azure without a hierarchical namespace
+        except (OSError, NotImplementedError):
+            if not self.store.is_remote:  # a local copy would be visible half written
+                raise
+            # Some stores cannot move, such as Azure without a hierarchical namespace.
             self._system.copy_file(*paths)
 
     def _each(self, step: Callable[[str], object], names: Iterable[str]) -> None:
