@@ -141,12 +141,12 @@ class Factor:
         return _intervals(self.variable, self.breaks) if self.breaks else []
 
     @cached_property
-    def _plain_labels(self) -> pa.Array:
-        """The labels, with the long ids of `a^b` in plain digits."""
+    def _in_plain_digits(self) -> pa.Array | None:
+        """The labels of `a^b` with long ids written out, if any has an exponent."""
         if self.labels.type != pa.string() or not (
             pc.any(pc.match_substring(self.labels, "e+1")).as_py()
         ):
-            return self.labels
+            return None
         return pa.array(
             re.sub(_WITH_EXPONENT, lambda found: f"{float(found[0]):.0f}", label)
             if label and JOINT in label
@@ -162,8 +162,10 @@ class Factor:
         """The level of each label, or -1 for one that the fit did not see."""
         found = positions(labels, self.labels)
         if (found < 0).any():
-            again = positions(_canonical(self.variable, labels), self._plain_labels)
+            again = positions(_canonical(self.variable, labels), self.labels)
             found = np.where(found < 0, again, found)
+        if (found < 0).any() and self._in_plain_digits is not None:
+            found = np.where(found < 0, positions(labels, self._in_plain_digits), found)
         return np.where(found < 0, self.size - 1, found) if self.pooled else found
 
 
@@ -236,6 +238,15 @@ def _by_level(variable: Variable, tally: Tally) -> Tally:
     codes, size = values(levels.indices), len(levels.dictionary)
     sums = np.array([np.bincount(codes, row, size) for row in tally.sums])
     return tally._replace(labels=levels.dictionary, sums=sums)
+
+
+def in_order(labels: pa.Array, order: Sequence[Any] | None) -> np.ndarray:
+    """The indices that put labels in a category's order, with any others at the end."""
+    if not order:
+        return np.arange(len(labels))
+    place = {label: at for at, label in enumerate(order)}
+    places = [place.get(label, len(order)) for label in composed(labels).to_pylist()]
+    return np.argsort(places, kind="stable")
 
 
 def _order(variable: Variable, labels: pa.Array) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastglm.design.formula import Formula, needs_columns, parse_formula
-from fastglm.design.levels import encode
+from fastglm.design.levels import encode, in_order
 from fastglm.errors import (
     ArgumentError,
     DataError,
@@ -90,6 +90,8 @@ def naive_bayes(
     summing = SummingPass(distribution, sufficient, variables, parsed.response)
     summed, source = summing.run(data, memory)
     table = summed.sums.result().sorted()
+    if isinstance(response := parsed.response[0].expr, Column):
+        table = table.take(in_order(table.keys[0], source.types[response.name].order))
     classes, stats = table.keys[0], sufficient(table.sums)
     if len(classes) < 2:
         raise DataError(
@@ -108,7 +110,7 @@ def naive_bayes(
     rows = stats.weight.sum()
     model = implied_model(
         _written_out(parsed) if available else formula,
-        source.kinds,
+        source.types,
         encode(classes)[1],  # in the type that a fit gives its levels
         intercepts + np.log(stats.weight / rows),
         slopes,

@@ -19,7 +19,7 @@ from fastglm.expfam.distribution import Distribution
 from fastglm.expfam.sufficient import SufficientStatistics
 from fastglm.expressions import Column, columns, evaluate, result_kind
 from fastglm.expressions.arrays import wrap
-from fastglm.expressions.resolving import as_operand
+from fastglm.expressions.resolving import Types, as_operand, resolve
 from fastglm.kernels.groups import GroupSums, group
 from fastglm.sources import Batch, Source, open_source
 from fastglm.sources.column_types import is_text
@@ -83,10 +83,11 @@ class SummingPass:
         labels = [v.expr.name for v in self.keys if isinstance(v.expr, Column)]
         with Engine(memory) as engine:
             source = open_source(data, names, threads=engine.threads, labels=labels)
-            layout = self._layout(source)
+            resolved = self._resolved(source.types)
+            layout = resolved._layout(source)
             scan = Scan(engine, source)
             allowance = SAMPLE_SHARE * scan.sample_bytes
-            task = partial(self._sum_batches, layout, allowance)
+            task = partial(resolved._sum_batches, layout, allowance)
             summed: Summed = scan.stream(task, _merged, "Summing")
         summed.sums.compact()
         if not summed.sums.at_least:
@@ -94,12 +95,20 @@ class SummingPass:
             raise DataError(f"{source.name} has no rows to sum. {reason}")
         return summed, source
 
+    def _resolved(self, types: Types) -> "SummingPass":
+        """This pass, with each expression as its columns' types define it."""
+        values, keys = (
+            [replace(variable, expr=resolve(variable.expr, types)) for variable in part]
+            for part in (self.values, self.keys)
+        )
+        weight = self.weight and replace(
+            self.weight, expr=as_operand(self.weight.expr, types)
+        )
+        return replace(self, values=values, keys=keys, weight=weight)
+
     def _layout(self, source: Source) -> VariableLayout:
         """The values, read as the predictors of a formula that has no response."""
-        weight = self.weight and replace(
-            self.weight, expr=as_operand(self.weight.expr, source.types)
-        )
-        for variable in filter(None, (*self.values, weight)):
+        for variable in filter(None, (*self.values, self.weight)):
             kind = result_kind(variable.expr, source.kinds)
             if kind in ("text", "time", "duration"):
                 held = "text" if kind == "text" else f"{kind}s"
@@ -111,7 +120,7 @@ class SummingPass:
         formula = Formula(
             text="", response=(), intercept=False, terms=terms, offsets=(), absorbed=()
         )
-        return VariableLayout(Inputs(formula, frequencies=weight), source.kinds)
+        return VariableLayout(Inputs(formula, frequencies=self.weight), source.kinds)
 
     def _sum_batches(
         self, layout: VariableLayout, allowance: float, batches: Iterator[Batch]

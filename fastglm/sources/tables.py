@@ -1,7 +1,6 @@
 """Opening the tables of other libraries, in memory or lazy, without copying them."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -22,6 +21,7 @@ from fastglm.sources.chunks import (
     even_runs,
 )
 from fastglm.sources.column_types import effective, in_doubt
+from fastglm.sources.formats import is_library_object
 from fastglm.sources.frames import ArrowFrame, Frame, PandasFrame, PolarsFrame
 from fastglm.sources.layout import BatchSchema, Piece, Request, refuse_repeated_names
 from fastglm.sources.names import spellings
@@ -29,15 +29,10 @@ from fastglm.sources.orders import Order, is_ordered
 from fastglm.sources.storage import LOCAL, File
 
 
-def _is(data: object, module: str, name: str) -> bool:
-    """`isinstance`, for a library that is not imported unless the input is its own."""
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))
-
-
 def _frame(data: Any) -> Frame:
-    if _is(data, "pandas", "DataFrame"):
+    if is_library_object(data, "pandas", "DataFrame"):
         return PandasFrame(data)
-    if _is(data, "polars", "DataFrame"):
+    if is_library_object(data, "polars", "DataFrame"):
         return PolarsFrame(data)
     if isinstance(data, pa.Table):
         return ArrowFrame(data)
@@ -54,11 +49,11 @@ def _frame(data: Any) -> Frame:
 
 def table_names(data: Any) -> list[str]:
     """The names of a table's columns."""
-    if _is(data, "dask.dataframe", "DataFrame"):
+    if is_library_object(data, "dask.dataframe", "DataFrame"):
         return [str(name) for name in data.columns]
-    if _is(data, "polars", "LazyFrame"):
+    if is_library_object(data, "polars", "LazyFrame"):
         return data.collect_schema().names()
-    if _is(data, "pyarrow.dataset", "Dataset"):
+    if is_library_object(data, "pyarrow.dataset", "Dataset"):
         return data.schema.names
     return _frame(data).names
 
@@ -70,13 +65,13 @@ def open_table(data: Any, request: Request) -> Source:
     own = list(spellings(request.needed, names, request.name).values())
     refuse_repeated_names(names, own, request.name)
     places = [names.index(name) for name in own] or [0]
-    if _is(data, "dask.dataframe", "DataFrame"):
+    if is_library_object(data, "dask.dataframe", "DataFrame"):
         return _open_dask(data, request, places)
-    if _is(data, "polars", "LazyFrame"):
+    if is_library_object(data, "polars", "LazyFrame"):
         return _open_query(data, request, places)
-    if _is(data, "pyarrow.dataset", "InMemoryDataset"):
+    if is_library_object(data, "pyarrow.dataset", "InMemoryDataset"):
         data = data.to_table(columns=own)
-    if _is(data, "pyarrow.dataset", "Dataset"):
+    if is_library_object(data, "pyarrow.dataset", "Dataset"):
         return _open_dataset(data, request, own)
     whole = _frame(data)
     frame, rows = whole.select(request.needed), len(whole)
@@ -317,7 +312,7 @@ class DatasetChunk(SelfContained):
 
 def _open_dataset(data: Any, request: Request, columns: list[str]) -> Source:
     fragments = [data]
-    if _is(data, "pyarrow.dataset", "FileSystemDataset"):
+    if is_library_object(data, "pyarrow.dataset", "FileSystemDataset"):
         try:
             fragments = list(data.get_fragments())
         except ValueError:  # it has a filter, which only its own scan applies

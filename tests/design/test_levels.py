@@ -2,8 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
+from fastglm.design.formula import Variable
+from fastglm.design.levels import JOINT, Factor, encode_together
+from fastglm.expressions import Column
 from tests.fitting import reference as ref
 from tests.fitting.reference import assert_exact, fit, frame, glm, matrix
 
@@ -57,3 +61,21 @@ def test_levels_come_from_the_rows_fitted():
         w=DATA.w * (DATA.g != "a"), g=pd.Categorical(DATA.g, list("zcba"))
     )
     assert list(fit("y ~ g", data, weights="w").coef.index) == ["Intercept", "g[T.c]"]
+
+
+def _factor(labels):
+    counts = np.ones(len(labels))
+    return Factor(
+        Variable("g", Column("g")), pa.array(labels), False, 0, counts, counts
+    )
+
+
+def test_levels_saved_in_two_unicode_forms_stay_apart():
+    forms = ["Gene\u0300ve", "Gen\xe8ve"]
+    assert _factor(forms).codes(pa.array(forms[::-1])).tolist() == [1, 0]
+
+
+def test_a_long_id_that_was_saved_with_an_exponent_is_found():
+    saved = _factor([f"7{JOINT}a", f"3.60610001e+10{JOINT}a"])
+    _, labels, _ = encode_together([pa.array([36_061_000_100.0]), pa.array(["a"])])
+    assert saved.codes(labels).tolist() == [1]

@@ -135,7 +135,10 @@ def evaluate(
         _metrics(found, state.predictor.family),
         _stacked([_lift(bins, decode) for bins in found.rates], classes),
         _stacked([_calibration(bins, decode) for bins in found.rates], classes),
-        {name: _by(name, groups, classes) for name, groups in zip(names, found.by)},
+        {
+            name: _by(name, groups, source.types[name].order, classes)
+            for name, groups in zip(names, found.by)
+        },
         dropped,
         dict(zip(axes, found.profiles)),
     )
@@ -241,8 +244,10 @@ def _calibration(bins: Bins, decode: Decode) -> pd.DataFrame:
     return _ranked(bins.joined(edges.searchsorted(rates)), decode)
 
 
-def _by(name: str, groups: SumsByValue, classes: list[Any]) -> pd.DataFrame:
-    index, (rows, exposure, *totals) = listed(groups)
+def _by(
+    name: str, groups: SumsByValue, order: tuple[Any, ...] | None, classes: list[Any]
+) -> pd.DataFrame:
+    index, (rows, exposure, *totals) = listed(groups, order)
     rows = rows.astype(int) if (rows == np.rint(rows)).all() else rows
     tables = [
         pd.DataFrame({"rows": rows} | _totals(exposure, *pair), index.rename(name))

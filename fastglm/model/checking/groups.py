@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fastglm.design.levels import MISSING, encode
+from fastglm.design.levels import MISSING, encode, in_order
 from fastglm.engine.aggregation import Aggregator
 from fastglm.expressions import kind_of, numbers
 from fastglm.expressions.arrays import present, values, wrap
@@ -38,7 +39,7 @@ class Ordered:
             )
         if self.kind == pa.uint64():
             return pd.Index((keys ^ _SIGN).view(np.uint64))
-        if kind_of(self.kind) == "time":
+        if kind_of(self.kind) in ("time", "duration"):
             ticks = keys.astype(f"i{self.kind.byte_width}")
             return pd.Index(wrap(ticks).view(self.kind).to_pandas())
         return pd.Index(keys)
@@ -99,10 +100,16 @@ def merge_groups(parts: Sequence[SumsByValue]) -> SumsByValue:
     return Aggregator.merged([p for p in parts if isinstance(p, Aggregator)])
 
 
-def listed(groups: SumsByValue) -> tuple[pd.Index, np.ndarray]:
-    """Each group's name, in order, and its sums. The second sum is the exposure."""
+def listed(
+    groups: SumsByValue, order: Sequence[Any] | None = None
+) -> tuple[pd.Index, np.ndarray]:
+    """Each group's name and its sums, by value or in an ordered category's `order`.
+
+    The second sum is the exposure.
+    """
     if isinstance(groups, Aggregator):
         table = groups.result().sorted()
+        table = table.take(in_order(table.keys[0], order))
         labels = table.keys[0].to_pylist()
         names = [MISSING if label is None else label for label in labels]
         return pd.Index(names), table.sums.T
