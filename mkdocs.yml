@@ -20,6 +20,7 @@ nav:
       - exponential-family.md
   - Data:
       - lakes.md
+      - memory.md
       - clusters.md
   - Using a model:
       - evaluation.md

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.expressions.arrays import valid, values, wrap
-from fastglm.kernels.narrow import extremes, number_values
+from fastglm.kernels.narrow import extremes, number_values, subtract
 
 # A table of this many doubles fits in the processor's first cache.
 MOST_VALUES = 4096
@@ -107,7 +107,7 @@ def _numbered(array: pa.Array) -> tuple[np.ndarray, pa.Array] | None:
         low, high = map(int, extremes(x))
         if high - low < MOST_VALUES:
             codes = np.empty(len(x), narrowest(high - low + 1))
-            np.subtract(x, x.dtype.type(low), out=codes, casting="unsafe")
+            subtract(x, x.dtype.type(low), codes)
             found = codes, np.arange(high - low + 1).astype(x.dtype) + x.dtype.type(low)
     found = found or _number_values(x, MOST_VALUES)
     return found and (found[0], wrap(found[1]).view(array.type))

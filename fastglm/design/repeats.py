@@ -15,7 +15,7 @@ from fastglm.design.narrow import NarrowColumn, may_be_narrow, narrow
 from fastglm.expressions.arrays import values
 from fastglm.hashing import mix, uniform
 from fastglm.kernels.groups import RunningSums
-from fastglm.kernels.narrow import add_lookup, count_cells
+from fastglm.kernels.narrow import add_lookup, append_digit, count_cells
 from fastglm.sources import Batch
 from fastglm.sources.chunks import Span
 
@@ -26,7 +26,9 @@ LEAST_ROWS = 20_000
 # The cells that one task counts at a time, in 16 bytes each.
 MOST_CELLS = 2**20
 # Rows are counted in tiles whose temporaries stay in the processor's cache.
-_TILE_ROWS = 2**16
+_TILE_ROWS = 2**17
+# The rows from which the number of cells is estimated.
+_PROBE_ROWS = 2**15
 
 
 class CountedBatch(NamedTuple):
@@ -161,7 +163,7 @@ class _Cells:
 
     def estimate(self, columns: Sequence[NarrowColumn]) -> float:
         """The cells that have rows, by Chao's (1984) estimator on the first rows."""
-        keys = _keys(columns, self.lookups(columns) or [], slice(_TILE_ROWS // 2))
+        keys = _KeyMaker(columns, self.lookups(columns) or [])(slice(_PROBE_ROWS))
         counts = np.unique(keys, return_counts=True)[1]
         once, twice = (np.count_nonzero(counts == n) for n in (1, 2))
         return len(counts) + once * (once - 1) / (2 * (twice + 1))
@@ -173,9 +175,10 @@ class _Cells:
         ids: np.ndarray,
     ) -> None:
         """Count the rows of one batch."""
+        keys_of = _KeyMaker(columns, lookups)
         for start in range(0, len(ids), _TILE_ROWS):
             tile = slice(start, start + _TILE_ROWS)
-            keys = _keys(columns, lookups, tile)
+            keys = keys_of(tile)
             cells = keys if self._is_direct else self._numbered(keys)
             count_cells(cells, _marks(ids[tile]), self._sums)
 
@@ -202,10 +205,30 @@ class _Cells:
         return CountedBatch(batch, sums[:, 0].astype(float), sums[:, 1].copy())
 
 
-def _keys(
-    columns: Sequence[NarrowColumn], lookups: list[np.ndarray], rows: slice
-) -> np.ndarray:
-    keys = np.zeros(len(columns[0].codes[rows]), lookups[0].dtype)
-    for column, lookup in zip(columns, lookups):
-        add_lookup(column.codes[rows], lookup, keys)
-    return keys
+class _KeyMaker:
+    """The keys of one batch's rows, given what each code of each column adds to one.
+
+    Neighbouring columns share a look-up, with an entry for each combination of their
+    codes, since combining codes is several times quicker than looking them up.
+    """
+
+    def __init__(self, columns: Sequence[NarrowColumn], lookups: list[np.ndarray]) -> None:
+        most = min(len(columns[0].codes) // 4, 2**16 - 1)
+        self._groups = [[columns[0]]]
+        self._lookups = lookups[:1]
+        for column, lookup in zip(columns[1:], lookups[1:]):
+            if len(self._lookups[-1]) * len(lookup) <= most:
+                self._groups[-1].append(column)
+                self._lookups[-1] = np.add.outer(self._lookups[-1], lookup).ravel()
+            else:
+                self._groups.append([column])
+                self._lookups.append(lookup)
+
+    def __call__(self, rows: slice) -> np.ndarray:
+        keys = np.zeros(len(self._groups[0][0].codes[rows]), self._lookups[0].dtype)
+        for (first, *others), lookup in zip(self._groups, self._lookups):
+            codes = first.codes[rows].astype(np.uint16 if others else np.uint32)
+            for column in others:
+                append_digit(column.codes[rows], np.uint16(len(column.values)), codes)
+            add_lookup(codes, lookup, keys)
+        return keys

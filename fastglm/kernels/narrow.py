@@ -44,6 +44,20 @@ def number_values(bits: np.ndarray, found: np.ndarray, out: np.ndarray) -> int:
 
 
 @kernel
+def subtract(x: np.ndarray, low: int, out: np.ndarray) -> None:
+    """`out[:] = x - low`, for integers whose differences fit in `out`."""
+    for r in range(len(x)):
+        out[r] = x[r] - low
+
+
+@kernel
+def append_digit(codes: np.ndarray, radix: np.uint16, out: np.ndarray) -> None:
+    """`out[:] = out * radix + codes`, for results that fit in two bytes."""
+    for r in range(len(codes)):
+        out[r] = out[r] * radix + codes[r]
+
+
+@kernel
 def add_lookup(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     """`out += table[codes]`."""
     for r in range(len(codes)):
@@ -54,8 +68,9 @@ def add_lookup(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
 def count_cells(cells: np.ndarray, marks: np.ndarray, sums: np.ndarray) -> None:
     """Add 1 to `sums[cell, 0]` and the row's mark to `sums[cell, 1]`, for each row."""
     for r in range(len(cells)):
-        sums[cells[r], 0] += np.uint64(1)
-        sums[cells[r], 1] += marks[r]
+        cell, mark = cells[r], marks[r]
+        sums[cell, 0] += np.uint64(1)
+        sums[cell, 1] += mark
 
 
 @kernel

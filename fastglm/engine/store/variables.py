@@ -141,9 +141,8 @@ class VariableStore(Store):
         self._route = replace(self._route, decoder=decoder)
         if before := self._kept:
             translate = partial(_translate, decoder)
-            _, values = self.engine.hold(translate, before, nothing)
+            _, values = self.engine.hold(translate, before, nothing, consume=True)
             self._kept = [TaskInput(v, old.rows) for v, old in zip(values, before)]
-            self.engine.release(before)
 
     def transform(self, step: Callable[[Any], Any]) -> None:
         """Apply `step` to each item of every later pass."""
