@@ -212,7 +212,9 @@ class _KeyMaker:
     codes, since combining codes is several times quicker than looking them up.
     """
 
-    def __init__(self, columns: Sequence[NarrowColumn], lookups: list[np.ndarray]) -> None:
+    def __init__(
+        self, columns: Sequence[NarrowColumn], lookups: list[np.ndarray]
+    ) -> None:
         most = min(len(columns[0].codes) // 4, 2**16 - 1)
         self._groups = [[columns[0]]]
         self._lookups = lookups[:1]

@@ -1,5 +1,6 @@
 """Map and combine over chunks, with a store of rows and progress."""
 
+from fastglm import spill as spill
 from fastglm.engine.executor import Engine, connect, parse_memory
 from fastglm.engine.scan import Run, Scan
 from fastglm.engine.store.passes import LocalStore, Store

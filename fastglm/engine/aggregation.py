@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fastglm.engine.spill import SpillFile
 from fastglm.kernels.groups import GroupSums, Reducer, pool, stack, sum_rows
+from fastglm.spill import SpillFile
 
 # Spilled sums are pooled one partition at a time, which takes a 64th of the memory.
 PARTITIONS = 64

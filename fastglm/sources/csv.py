@@ -33,6 +33,7 @@ from fastglm.sources.names import spellings
 from fastglm.sources.parquet_chunk import repeated
 from fastglm.sources.remote import in_parallel
 from fastglm.sources.storage import File
+from fastglm.spill import SpillFile
 
 # This much of what is read stays in memory, and the rest in the temporary folder.
 MEMORY_BYTES = 8 * 2**20
@@ -50,7 +51,7 @@ class Stretch:
     header: Header
     extent: range | None
     span: Span
-    kept: Any = None
+    kept: SpillFile | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:  # another process reads the file itself
         return Stretch, (self.header, self.extent, self.span)
@@ -176,13 +177,12 @@ def _survey(
     extent that reads cleanly proves that the next starts with a row. If one does not,
     its file is read whole, which also gives a real fault its line number.
     """
-    from fastglm.engine.spill import SpillFile
 
     def examine(task: tuple[int, range | None]) -> tuple[Stretch, dict] | None:
         (number, extent), header = task, headers[task[0]]
         stretch = Stretch(header, extent, Span(header.file.name, number, 0, 0))
         own = {column.name: replace(column, seen={}) for column in evidence}
-        kept: Any = SpillFile((), MEMORY_BYTES / len(tasks))
+        kept: SpillFile | None = SpillFile((), MEMORY_BYTES / len(tasks))
         try:
             for texts, rows in stretch.blocks([*own]):
                 span = stretch.span._replace(start=stretch.span.rows)

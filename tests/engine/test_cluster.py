@@ -16,7 +16,8 @@ from distributed import Client, LocalCluster
 from pyarrow.fs import S3FileSystem
 
 import fastglm
-from fastglm.engine import Engine, connect, spill
+from fastglm import spill
+from fastglm.engine import Engine, connect
 from fastglm.engine.executor import TaskInput, Together, release
 from fastglm.passes.sweep import Sweeper
 from fastglm.sources import chunks

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import fastglm
-from fastglm.engine import Engine, progress, spill
+from fastglm import spill
+from fastglm.engine import Engine, progress
 from fastglm.engine.executor import TaskInput, Together
-from fastglm.engine.spill import SpillFile
+from fastglm.spill import SpillFile
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastglm
-from fastglm.engine.spill import SpillFile
 from fastglm.errors import ArgumentError, DataError, TransientError
 from fastglm.sources import column_names, csv_file, dataset, open_source
+from fastglm.spill import SpillFile
 
 CLEAN = "x,g\n1.5,east\n,NA\n2,\n"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastglm.engine.executor import Engine, TaskInput
 from fastglm.engine.scan import Combine
-from fastglm.engine.spill import SpillFile
+from fastglm.spill import SpillFile
 
 # What turns a task's input into its items.
 Opener = Callable[[Any], Iterator[Any]]

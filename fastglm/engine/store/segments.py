@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fastglm.engine.spill import SpillFile
 from fastglm.errors import TransientError
+from fastglm.spill import SpillFile
 
 # Heads of this many bytes in all are not worth a read from disk in each pass.
 _SMALL_HEADS_BYTES = 2**20

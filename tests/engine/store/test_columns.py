@@ -15,8 +15,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import fastglm
-from fastglm import dataset, fit
-from fastglm.engine import spill
+from fastglm import dataset, fit, spill
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
 FORMULA = "y ~ x + z + log(age) + g"

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import fastglm
-from fastglm.engine import spill
+from fastglm import spill
 from fastglm.engine.store import variables
 from fastglm.engine.store.passes import even_groups
 from fastglm.engine.store.segments import Room
