@@ -154,6 +154,11 @@ class SpillFile:
             ) from error
         self._entries.append(_Written(file, places))
 
+    @property
+    def on_disk(self) -> bool:
+        """Whether any item is in a file."""
+        return any(isinstance(entry, _Written) for entry in self._entries)
+
     def close(self) -> None:
         """Let go of the items now. Reading one afterwards is an error."""
         self._entries = []
