@@ -25,6 +25,9 @@ JOINT = "\x1f"
 # A long whole float among those parts, as models of format 1 spell it.
 _WITH_EXPONENT = rf"(?<![^{JOINT}])-?\d(\.\d+)?e\+1\d(?![^{JOINT}])"
 
+# Exposures this close are a tie that the order of summing has blurred. The first wins.
+_TIED_EXPOSURE = 1e-12
+
 # Each row's code, the labels that they index, and the rows that have none, if any.
 Encoded = tuple[np.ndarray, pa.Array, np.ndarray | None]
 
@@ -134,7 +137,8 @@ class Factor:
     @cached_property
     def names(self) -> list[str]:
         """Each level as column names spell it."""
-        return [*map(self.spell, self.labels.to_pylist()), *[OTHER] * self.pooled]
+        names = [self.spell(label) for label in self.labels.to_pylist()]
+        return [*names, OTHER] if self.pooled else names
 
     @cached_property
     def _bands(self) -> list[str]:
@@ -206,9 +210,9 @@ def learn_factor(
         other = tally.sums[:, order[rare]].sum(axis=1)
         sums = np.c_[sums, other if tally.rare is None else other + tally.rare]
     labels = tally.labels.take(wrap(order[~rare]))
-    # Ties go to the first level, also when the order of summing has blurred them.
-    most = int(np.argmax(sums[1] >= sums[1].max() * (1 - 1e-12)))
-    factor = Factor(variable, labels, pooled, most * largest, sums[0], sums[1], breaks)
+    most = int(np.argmax(sums[1] >= sums[1].max() * (1 - _TIED_EXPOSURE)))
+    reference = most if largest else 0
+    factor = Factor(variable, labels, pooled, reference, sums[0], sums[1], breaks)
     if (pooled and OTHER in factor.names[:-1]) or (
         labels.null_count and factor.names.count(MISSING) > 1
     ):

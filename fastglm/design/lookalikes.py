@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+
 from fastglm.design.layout import ABSORBED
 from fastglm.design.levels import JOINT, Factor
 from fastglm.expressions import kind_of
@@ -11,6 +14,7 @@ from fastglm.expressions import kind_of
 # An absorbed effect with more levels is an ID, and comparing them would slow the fit.
 MOST_ABSORBED_LEVELS = 10_000
 _GROUPS_SHOWN = 5
+_CODE_CHARACTERS = re.compile(rb"[a-z0-9_/\x1f-]*|[A-Z0-9_/\x1f-]*")
 _SPACES = re.compile(r"[\s\u200b\ufeff]+")
 # Not `+`, `-` or `*`, which tell grades such as `A+` and `A-` apart.
 _FINAL_PUNCTUATION = ".,;:!?\u3002\u3001"
@@ -28,6 +32,8 @@ def lookalike_notes(factors: Sequence[Factor]) -> list[str]:
             absorbed and factor.size > MOST_ABSORBED_LEVELS
         ):
             continue
+        if _is_uniform(factor.labels):
+            continue
         groups: dict[str, list[str]] = {}
         for label in factor.labels.drop_null().to_pylist():
             groups.setdefault(_folded(label), []).append(factor.spell(label))
@@ -42,6 +48,13 @@ def lookalike_notes(factors: Sequence[Factor]) -> list[str]:
                 "level of its own. If they mean the same, make them equal in the data."
             )
     return notes
+
+
+def _is_uniform(labels: pa.Array) -> bool:
+    """Whether all labels are codes in one case, such as `sku_17`, which cannot be alike."""
+    data = np.frombuffer(labels.buffers()[2] or b"", np.uint8)
+    used = bytes(np.flatnonzero(np.bincount(data)).tolist())
+    return _CODE_CHARACTERS.fullmatch(used) is not None
 
 
 def _folded(label: str) -> str:

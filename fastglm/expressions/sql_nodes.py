@@ -28,7 +28,8 @@ def double(value: float) -> Node:
         return cast_to(exp.Literal.string(repr(value).replace("nan", "NaN")), "DOUBLE")
     # Without an exponent, the digits would be read as a decimal and rounded twice.
     digits = repr(float(value))
-    return cast_to(exp.Literal.number(digits + "e0" * ("e" not in digits)), "DOUBLE")
+    digits = digits if "e" in digits else f"{digits}e0"
+    return cast_to(exp.Literal.number(digits), "DOUBLE")
 
 
 def _own(node: Node | float) -> Node:

@@ -73,7 +73,7 @@ class Dialect:
         if not math.isfinite(value):
             return self.print(double(float(value)))
         digits = repr(float(value) + 0.0)
-        digits += "e0" * ("e" not in digits)
+        digits = digits if "e" in digits else f"{digits}e0"
         if self.name in ("postgres", "snowflake"):  # they read any digits as a decimal
             return f"CAST({digits} AS {self._double})"
         return f"({digits})" if value < 0 else digits
