@@ -71,6 +71,8 @@ class Family:
     is_multiclass: ClassVar[bool] = False
     # Whether the classes are ordered, with thresholds in place of the intercept.
     is_ordinal: ClassVar[bool] = False
+    # Whether the reference class has coefficients too. `Multinomial` makes this a field.
+    symmetric = False
     # The Hessian whose inverse is the classical covariance: "expected" or "observed".
     information: ClassVar[str] = "expected"
     # Whether the deviance is measured from a saturated model, and so is never negative.
