@@ -211,7 +211,9 @@ class Engine:
             graph.apply(shared, [inputs[at] for at in indices], combine, worker)
             for worker, indices in groups
         ]
-        kept, results = graph.unzip(results) if keeping else ([], results)
+        kept, results = (
+            graph.unzip(results, bool(self.cluster)) if keeping else ([], results)
+        )
         if self.cluster:  # the driver combines the last few, which saves a round trip
             roots = graph.tree(results, combine, FAN_IN, most=FAN_IN)
         else:  # results may be large, so more than two for each thread go pair by pair

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter, methodcaller
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, List, Task, TaskRef
@@ -96,9 +96,16 @@ class Graph:
             self.workers[result.key] = [worker]
         return result
 
-    def unzip(self, pairs: Sequence[TaskRef]) -> tuple[list[TaskRef], list[TaskRef]]:
+    def unzip(
+        self, pairs: Sequence[TaskRef], on_cluster: bool
+    ) -> tuple[list[TaskRef], list[TaskRef]]:
         """Split each pair where it lies, so that its second member can travel alone."""
-        kept = [self.task("keep", itemgetter(0), pair) for pair in pairs]
+        first: Callable[[Any], Any] = itemgetter(0)
+        if on_cluster:
+            first = _keep_first
+            for pair in pairs:
+                self.tasks[pair.key] = Task(pair.key, _keep_pair, self.tasks[pair.key])
+        kept = [self.task("keep", first, pair) for pair in pairs]
         return kept, [self.task("sums", itemgetter(1), pair) for pair in pairs]
 
     def tree(
@@ -130,12 +137,26 @@ class Graph:
     def _node(self, value: Any) -> Any:
         if isinstance(value, Picks):
             pick = methodcaller("pick", value.choice)
-            return List(*(self.task("pick", pick, kept) for kept in value.kept))
+            return List(
+                *(self.task("pick", pick, self._node(kept)) for kept in value.kept)
+            )
         if isinstance(value, Together):
             return Task(None, tuple, List(*map(self._node, value.values)))
         if isinstance(value, TaskRef):
-            return TaskRef(value.key)
+            return Task(None, attrgetter("value"), TaskRef(value.key))
         return DataNode(None, value)
+
+
+def _keep_pair(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    from fastglm.engine.kept import keep
+
+    return keep(pair[0]), pair[1]
+
+
+def _keep_first(pair: tuple[Any, Any]) -> Any:
+    from fastglm.engine.kept import keep
+
+    return keep(pair[0].value)
 
 
 def _apply(

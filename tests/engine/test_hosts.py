@@ -17,8 +17,9 @@ from distributed import Client, LocalCluster, get_client, worker_client
 from distributed.core import Status
 
 import fastglm
-from fastglm.engine import Engine, cluster
-from fastglm.engine.executor import TaskInput
+from fastglm.engine import Engine, cluster, kept
+from fastglm.engine.executor import TaskInput, Together
+from fastglm.spill import SpillFile
 
 SECONDS = 120  # only a hang takes this long
 ROWS = pd.DataFrame({"x": np.arange(2000.0), "y": np.arange(2000.0) % 7})
@@ -174,11 +175,11 @@ def test_a_cluster_that_gets_no_worker_is_named(impatient):
 def test_work_goes_on_after_every_worker_was_replaced(monkeypatch):
     monkeypatch.setattr(cluster, "WATCH_SECONDS", 0.1)
     with threaded_cluster(1) as client, Engine() as engine:
-        _, kept = engine.hold(lambda x: (x, 0), [TaskInput(3), TaskInput(4)], sum)
+        _, values = engine.hold(lambda x: (x, 0), [TaskInput(3), TaskInput(4)], sum)
         for count in 0, 1:
             client.cluster.scale(count)
             client.cluster.sync(client.cluster._correct_state)
-        assert engine.reduce(abs, [*map(TaskInput, kept)], sum, any_order=True) == 7
+        assert engine.reduce(abs, [*map(TaskInput, values)], sum, any_order=True) == 7
 
 
 def test_a_worker_runs_no_more_tasks_at_once_than_the_budget_allows():
@@ -192,6 +193,30 @@ def test_a_worker_runs_no_more_tasks_at_once_than_the_budget_allows():
         spans = engine.reduce(interval, [TaskInput(0)] * 6, lambda s: sorted(chain(*s)))
     assert len(spans) == 6
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(spans))
+
+
+def test_dasks_spilling_leaves_rows_on_disk_where_they_are(monkeypatch):
+    def evict(dask_worker):
+        while dask_worker.data.fast:
+            assert dask_worker.data.evict() >= 0
+        return dask_worker.data.spilled_total.disk
+
+    def read(allowance):
+        return SpillFile([np.ones(100_000)], allowance), 0
+
+    def total(values):
+        return sum(rows[0].sum() for rows in values)
+
+    monkeypatch.setattr(kept, "SWEEP_SECONDS", 0.05)
+    with threaded_cluster(2, memory_limit="1TB") as client:
+        with Engine() as engine:
+            _, values = engine.hold(read, [TaskInput(n) for n in (0, 0, 10**6)], sum)
+            assert 800_000 < sum(client.run(evict).values()) < 810_000
+            # One task for all three, so that some must travel.
+            assert engine.reduce(total, [TaskInput(Together(*values))], sum) == 300_000
+        for _ in range(200):
+            time.sleep(0.05 if kept._pinned else 0)
+        assert not kept._pinned
 
 
 def test_a_worker_too_small_for_the_libraries_is_named(impatient):
