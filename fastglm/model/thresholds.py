@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from fastglm.model.inference.delta import delta_errors
+from fastglm.model.delta import delta_errors
 from fastglm.model.state import State
 from fastglm.model.tables import wald_table
 

@@ -29,8 +29,8 @@ from fastglm.families import Family
 from fastglm.families.base import MOVED
 from fastglm.kernels.block import Block, add_transposed, product
 from fastglm.model.caveats import warn_about_rows
+from fastglm.model.delta import delta_errors
 from fastglm.model.inference.changes import Contrast, Section, Slope, changes
-from fastglm.model.inference.delta import delta_errors
 from fastglm.model.inference.slopes import ONE
 from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
