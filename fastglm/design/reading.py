@@ -113,20 +113,24 @@ def worth_coding(table: pa.RecordBatch, layout: VariableLayout) -> frozenset[int
     Kernels read plain predictors where they lie, unless one is coded or a curve. So
     where most are plain and none is a curve, they all stay plain.
     """
-    places = set(range(len(layout.numbers)))
-    if len(layout.inputs.response) > 1:  # counts become shares, row by row
-        places -= set(range(layout.response_rows.start, layout.response_rows.stop))
-    found = {
-        at
-        for at in places
-        if len(names := columns(layout.numbers[at].expr)) == 1
-        and may_be_narrow(table.column(*names))
-    }
-    predictors = set(range(len(layout.measures)))
+
+    def may_be_coded(at: int) -> bool:
+        names = columns(layout.numbers[at].expr)
+        return len(names) == 1 and may_be_narrow(table.column(*names))
+
+    count = len(layout.measures)
     has_curves = any(v.transform in CURVES for v in layout.inputs.predictors)
-    if not has_curves and len(predictors - found) > len(predictors & found):
-        found -= predictors
-    return frozenset(found)
+    found: list[int] = []
+    for at in range(count):
+        if may_be_coded(at):
+            found.append(at)
+        elif not has_curves and at + 1 - len(found) > count / 2:
+            found = []
+            break
+    others = set(range(count, len(layout.numbers)))
+    if len(layout.inputs.response) > 1:  # counts become shares, row by row
+        others -= set(range(layout.response_rows.start, layout.response_rows.stop))
+    return frozenset([*found, *filter(may_be_coded, others)])
 
 
 Gaps = list[tuple[str, np.ndarray]]

@@ -1,5 +1,6 @@
 """Evaluated variables: what a fit keeps of its data, and what a pass is given."""
 
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -105,11 +106,12 @@ class Rows:
 
     def _floats(self, numbers: Sequence[int]) -> np.ndarray:
         matrix = np.empty((len(numbers), len(self)))
+        window, coded = self.window, sorted(self.coded)
         for at, out in zip(numbers, matrix):
             if column := self.coded.get(at):
-                recode(column.codes[self.window], column.values, out)
+                recode(column.codes[window], column.values, out)
             else:
-                out[:] = self.numbers[self.place(at), self.window]
+                out[:] = self.numbers[at - bisect(coded, at), window]
         return matrix
 
     def expanded(self) -> "Rows":

@@ -62,7 +62,7 @@ def join_samples(samples: Sequence[Sample]) -> Sample:
     draws = np.concatenate([sample.draws for sample in samples])
     if rows.repeats is None or rows.sampling_weight is not None:
         return Sample(rows, draws)
-    variables = (*rows.codes, *rows.keys, *rows.numbers)
+    variables = (*rows.codes, *rows.keys, *rows.expanded().numbers)
     cells, count, _ = group([wrap(variable) for variable in variables], len(rows))
     members = np.empty(count, np.intp)
     members[cells] = np.arange(len(rows))

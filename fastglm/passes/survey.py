@@ -205,7 +205,7 @@ class Surveyor:
             heavy,
             tuple(Aggregator.of(table, allowance) for table in used),
             {at: found for at, found in values.items() if at < len(layout.measures)},
-            sample._replace(rows=sample.rows.expanded()),
+            sample,
             fingerprint % 2**64,
         )
 
