@@ -90,16 +90,16 @@ def model_frame(
     sampler = Sampler(layout, scan.sample_bytes)
     surveyor = Surveyor(sampler, source.rows, refuse_missing, most_levels)
     store = VariableStore(scan, surveyor, "Survey", bool(inputs.formula.absorbed))
-    survey = store.summary
+    survey, store.summary = store.summary, None
     if survey is None or not survey.rows:
         raise DataError(f"{source.name} has no rows to fit{_why_none(survey)}.")
-    drawn = survey.sample.rows
+    drawn, survey = surveyor.pilot(survey).rows, replace(survey, samples=())
     complete = drawn.sampling_weight is None
     if complete:
         store.close()
 
     unlevelled = LocalStore([drawn], 1) if complete else store
-    shapes, breaks = _learn_curves(layout, survey, unlevelled)
+    shapes, breaks = _learn_curves(layout, survey, drawn, unlevelled)
     tables = {at: counts.values for at, counts in survey.values.items()}
     layout = replace(layout, breaks=breaks, tables=tables)
     factors = _learn_factors(layout, survey, unlevelled, largest)
@@ -201,7 +201,7 @@ def _count_bands(layout: VariableLayout, items: Iterator[Rows]) -> list[Sums]:
 
 
 def _learn_curves(
-    layout: VariableLayout, survey: Survey, store: Store
+    layout: VariableLayout, survey: Survey, pilot: Rows, store: Store
 ) -> tuple[dict[str, curves.Curve], dict[str, tuple[float, ...]]]:
     """Each curve, and the breaks of each `qcut`, from all the rows."""
     rows = {
@@ -211,7 +211,6 @@ def _learn_curves(
     }
     if not rows:
         return {}, {}
-    pilot = survey.sample.rows
     weight = np.ones(len(pilot)) * layout.weights(pilot).frequency
     if pilot.sampling_weight is not None:
         weight *= pilot.sampling_weight

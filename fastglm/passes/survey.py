@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +28,11 @@ MOST_SHARED_VALUES = 2**16
 LEAST_CODED_ROWS = 50_000
 # Surveys are merged this many at a time, so that memory stays flat.
 _MERGE_EVERY = 32
-# A merged sample is thinned again once it is this much larger than its share.
-_SLACK = 1.25
+# Joining samples copies them, so they wait until they are this many times their share of
+# the pilot. The pilot itself is thinned once more if it is over its size by less.
+_MERGE_SLACK, _PILOT_SLACK = 2.0, 1.25
+# Or until the labels of their batches, most of which they do not use, take this much.
+_MOST_LABEL_BYTES = 2**22
 # Rows are counted in pieces whose temporaries stay in the processor's cache.
 _PIECE_ROWS = 2**16
 
@@ -73,6 +76,8 @@ class Survey:
         For each factor, the rows and the exposure of each label.
     values
         By their places, the predictors' numbers that every row has as a code.
+    samples
+        The pilot, in parts that `Surveyor.pilot` joins.
     fingerprint
         A sum of hashes of the rows' positions, responses and weights, which tells apart
         fits of different rows.
@@ -86,7 +91,7 @@ class Survey:
     heavy: frozenset[int]
     tallies: tuple[Aggregator, ...]
     values: dict[int, ValueCounts]
-    sample: Sample
+    samples: tuple[Sample, ...]
     fingerprint: int
 
 
@@ -205,7 +210,7 @@ class Surveyor:
             heavy,
             tuple(Aggregator.of(table, allowance) for table in used),
             {at: found for at, found in values.items() if at < len(layout.measures)},
-            sample,
+            (sample,),
             fingerprint % 2**64,
         )
 
@@ -224,31 +229,45 @@ class Surveyor:
 
     def _oversized(self, surveys: Sequence[Survey]) -> bool:
         target = self.sampler.target(sum(survey.rows for survey in surveys))
-        return sum(len(survey.sample.rows) for survey in surveys[1:]) > 3 * target
+        return sum(map(_sample_rows, surveys[1:])) > _MERGE_SLACK * target
 
     def _merged(self, surveys: Sequence[Survey]) -> Survey:
         tallies = tuple(map(Aggregator.merged, zip(*(s.tallies for s in surveys))))
         self._check([counts.at_least for counts in tallies])
-        sample = join_samples([survey.sample for survey in surveys])
-        count = sum(survey.rows for survey in surveys)
-        heavy = frozenset[int]().union(*(survey.heavy for survey in surveys))
-        dropped = sum((survey.dropped for survey in surveys), Counter[str]())
-        population = self._population(count, dropped)
-        share = self.sampler.target(population) * count / max(population, 1)
-        if len(sample.rows) > _SLACK * share:
-            sample = self.sampler.thin(sample, heavy, population)
-        return Survey(
-            count,
+        total = Survey(
+            sum(survey.rows for survey in surveys),
             sum(survey.nobs for survey in surveys),
             sum(survey.weight for survey in surveys),
-            dropped,
+            sum((survey.dropped for survey in surveys), Counter()),
             sum((survey.missing for survey in surveys), Counter()),
-            heavy,
+            frozenset[int]().union(*(survey.heavy for survey in surveys)),
             tallies,
             _shared_values([survey.values for survey in surveys if survey.rows]),
-            sample,
+            tuple(sample for survey in surveys for sample in survey.samples),
             sum(survey.fingerprint for survey in surveys) % 2**64,
         )
+        labels = sum(x.nbytes for part in total.samples for x in part.rows.labels)
+        if (
+            len(total.samples) > _MERGE_EVERY
+            or labels > _MOST_LABEL_BYTES
+            or _sample_rows(total) > _MERGE_SLACK * self._share(total)
+        ):
+            return replace(total, samples=(self.pilot(total),))
+        return total
+
+    def pilot(self, survey: Survey) -> Sample:
+        """The samples of a survey as one, of about its share of the pilot's rows."""
+        samples = survey.samples
+        sample = join_samples(samples) if len(samples) > 1 else samples[0]
+        if len(samples) > 1 and len(sample.rows) > _PILOT_SLACK * self._share(survey):
+            population = self._population(survey.rows, survey.dropped)
+            return self.sampler.thin(sample, survey.heavy, population)
+        return sample
+
+    def _share(self, survey: Survey) -> float:
+        """The rows of the pilot that should come from those of a survey."""
+        population = self._population(survey.rows, survey.dropped)
+        return self.sampler.target(population) * survey.rows / max(population, 1)
 
     def _check(self, levels: Sequence[int]) -> None:
         """Refuse a factor that has too many levels, given at least how many each has."""
@@ -270,6 +289,10 @@ class Surveyor:
                 raise DataError(
                     f"{variable.name} has more than {limit:,} levels. {advice}."
                 )
+
+
+def _sample_rows(survey: Survey) -> int:
+    return sum(len(sample.rows) for sample in survey.samples)
 
 
 def _bits(matrix: np.ndarray) -> np.ndarray:
