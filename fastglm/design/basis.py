@@ -68,6 +68,25 @@ class Basis:
             self, targets=np.array(list(rows)), mixes=np.array(list(rows.values()))
         )
 
+    def without(self, columns: np.ndarray) -> "Basis":
+        """The basis in which these columns are left alone, and no other draws on them."""
+        cells = tuple(
+            step._replace(
+                multiples=step.multiples
+                * ~np.isin(np.r_[step.span(step.earlier)], columns)
+            )
+            for step in self.cells
+        )
+        others = ~np.isin(self.targets, columns)
+        mixes = self.mixes[others]
+        if len(self.targets):
+            mixes[:, columns] = 0
+        same = np.array_equal(mixes, self.mixes) and all(
+            np.array_equal(new.multiples, old.multiples)
+            for new, old in zip(cells, self.cells)
+        )
+        return self if same else Basis(self.centre, self.targets[others], mixes, cells)
+
     def to_plain(self, working: np.ndarray) -> np.ndarray:
         """Coefficients of the columns as the formula has them, along the last axis."""
         out = self._unmixed(working)

@@ -1,24 +1,28 @@
-"""`fit`: survey, solve, measure, and find the covariance."""
+"""`fit`: from a formula and data to a frame, a problem, its optimum and a model."""
 
 import inspect
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastglm.engine import Engine
 from fastglm.errors import ArgumentError, FitWarning
-from fastglm.families import Family, NegativeBinomial
-from fastglm.fitting import absorbed, overdispersion, penalised, unpenalised
-from fastglm.fitting.checkpoint import Checkpoint, check_path
-from fastglm.fitting.estimate import Estimate, Riders, Solver
-from fastglm.fitting.frame import ModelFrame, prepare
+from fastglm.families import Family
+from fastglm.files import check_output
+from fastglm.fitting.assembly import Assembly
+from fastglm.fitting.checkpoint import Checkpoint
+from fastglm.fitting.driver import solve
+from fastglm.fitting.opening import open_frame
 from fastglm.fitting.options import fit_options, refuse_others
-from fastglm.fitting.starting import Guess, matched
+from fastglm.fitting.problem import Problem, penalty_scale
+from fastglm.fitting.starting import matched
 from fastglm.model import Model
-from fastglm.model.state import History, State
-from fastglm.solve.covariance import Sizes, check_kind, covariance
+from fastglm.solve.covariance import check_kind
 from fastglm.solve.penalties import Penalty
+from fastglm.sources.places import input_places
 
 
 def fit(
@@ -114,94 +118,27 @@ def fit(
         raise ArgumentError(
             f"start is an earlier Model, and not a {type(start).__name__}."
         )
-    check_path(checkpoint)
+    places = input_places(data)
+    if checkpoint is not None:
+        check_output(checkpoint, "checkpoint", places)
     with Engine(memory, progress) as engine:
-        frame = prepare(options, data, engine)
-        saved = Checkpoint(checkpoint, frame)
-        guess = saved.guess("fit")
-        if start and not guess:
-            guess = matched(start.state, frame.design, frame.family.predictors)
-        riders = Riders(frame, saved)
-        model = finish(frame, _solve(frame, riders, guess), riders, kind)
+        frame = open_frame(options, data, engine)
+        saved = Checkpoint(checkpoint, frame, options)
+        problem = Problem(frame, frame.family, options.rule)
+        if penalty:
+            scale = frame.rows.run(penalty_scale(frame, penalty))
+            function = scale.function(penalty.alpha, frame.survey.weight)
+            problem = replace(problem, penalty=function)
+        first = saved.start("fit")
+        if start and not first:
+            first = matched(start.state, frame.design, frame.family.predictors)
+        remember = None if checkpoint is None else partial(saved.save, "fit")
+        assembly = Assembly(frame, saved, places, {})
+        result = assembly.run(solve(problem, first, remember))
+        (model,) = assembly.models([result], [penalty], kind)
     saved.finish()
     warn(model.warnings)
     return model
-
-
-def _solve(frame: ModelFrame, riders: Riders, guess: Guess | None) -> Estimate:
-    solver: Solver = unpenalised.solve
-    if frame.options.penalty:
-        solver = penalised.solve
-    elif frame.design.absorbed:
-        solver = absorbed.solve
-    if isinstance(frame.family, NegativeBinomial) and frame.family.auxiliary:
-        return overdispersion.solve(solver, frame, riders, guess)
-    return solver(frame, frame.family, riders, guess)
-
-
-def finish(
-    frame: ModelFrame,
-    estimate: Estimate,
-    riders: Riders,
-    kind: str = "classical",
-    penalty: Penalty | None = None,
-) -> Model:
-    """The model of an optimum, with its measures and its covariance."""
-    frame.full.max_passes = None  # it bounds the search, which is over
-    statistics = riders.statistics(estimate, frame.family.auxiliary)
-    notes, matrix = [*dict.fromkeys(frame.warnings), *_notes(frame, estimate)], None
-    if estimate.bread:
-        sizes = Sizes(
-            frame.survey.rows,
-            statistics.nobs,
-            statistics.df_resid,
-            statistics.dispersion,
-        )
-        predictor = estimate.objective.predictor(estimate.solution.b)
-        matrix = covariance(
-            frame.full, predictor, estimate.bread, kind, sizes, frame.sample
-        )
-    full = frame.full
-    history = History(
-        frame.dropped,
-        tuple(notes),
-        full.passes,
-        full.hessian_passes,
-        frame.scan.reads,
-        frame.survey.fingerprint,
-    )
-    return Model(
-        State(
-            frame.design,
-            estimate.predictor,
-            statistics,
-            history,
-            matrix,
-            estimate.aliased,
-            estimate.separated,
-            penalty or frame.options.penalty,
-            frame.scan.source.zones,
-        )
-    )
-
-
-def _notes(frame: ModelFrame, estimate: Estimate) -> list[str]:
-    design, notes = frame.design, []
-    if names := design.names_at(estimate.aliased):
-        earlier = (
-            "the absorbed effects or earlier columns"
-            if design.absorbed
-            else "earlier columns"
-        )
-        notes.append(
-            f"Aliased with {earlier}, so without an estimate: {', '.join(names)}."
-        )
-    if names := design.names_at(list(estimate.separated)):
-        notes.append(
-            f"Separated, so without a finite estimate: {', '.join(names)}. Some rows are "
-            "fitted perfectly; the other estimates are those of the limit."
-        )
-    return notes
 
 
 def warn(notes: Sequence[str]) -> None:

@@ -1,176 +1,204 @@
 """Many penalised fits at once, each starting from what its neighbours have learned."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.errors import ArgumentError, ConvergenceError
-from fastglm.fitting.estimate import Riders
-from fastglm.fitting.penalised import Problem
-from fastglm.fitting.starting import ROUGH, cold_starts, direct, fit_pilot
-from fastglm.passes.derivatives import Fold
-from fastglm.passes.objective import Point
-from fastglm.passes.sweep import Job, Sums, together
-from fastglm.solve.direct import Direct
-from fastglm.solve.newton import Method, Solution, Tolerance, newton
-from fastglm.solve.regulariser import Regulariser
-from fastglm.solve.surrogate import Surrogate, surrogate
+from fastglm.fitting.driver import poisson_limit, proposes_poisson, solve
+from fastglm.fitting.multistart import is_convex, is_isolated
+from fastglm.fitting.pilot import ROUGH_DRIFT, fit_pilot
+from fastglm.fitting.problem import PenaltyScale, Problem
+from fastglm.fitting.result import FitResult
+from fastglm.fitting.search import Search
+from fastglm.fitting.starting import Start, cold_starts
+from fastglm.fitting.structure import Structure
+from fastglm.passes.derivatives import Derivatives
+from fastglm.passes.folds import Fold
+from fastglm.passes.sweep import Job, ask, together
+from fastglm.solve.newton import newton
+from fastglm.solve.newton_cholesky import NewtonCholesky
+from fastglm.solve.steps import StoppingRule
+from fastglm.solve.surrogate import surrogate
 
 # The most alphas that get an exact Hessian, which corrects the pilot for those nearby.
 ANCHORS = 4
 # The bytes that the Hessians of the fits which share their passes may take.
 SHARED_BYTES = 2**30
+# The first alpha comes from the gradient at the unpenalised columns' optimum, so that is
+# found far more exactly than usual. It lies this share above the tie, so zeros are exact.
+_UNPENALISED_RULE, _ABOVE_TIE = StoppingRule(1e-8, 1e-7), 1e-7
+# As in glmnet, a ridge's path starts where that of this lasso share would.
+_LEAST_LASSO_SHARE = 1e-3
+_GUIDE_RULE, _GUIDE_STEPS = StoppingRule(math.inf, ROUGH_DRIFT / 6, 0.0), 8
 
 
-class Training(NamedTuple):
-    """The rows outside a fold, or all the rows, and their total weight."""
+class TrainingSet(NamedTuple):
+    """The rows outside a fold, or all the rows, with their total weight.
+
+    `unpenalised` is their fit at an infinite alpha. Only unpenalised columns can be
+    aliased or separated, so its structure holds at every alpha above zero.
+    """
 
     fold: Fold | None
     weight: float
+    unpenalised: FitResult
 
 
-def first_alpha(problem: Problem) -> float:
-    """The least alpha at which the penalised coefficients are all zero; as in glmnet, the
-    ridge's is that of a lasso share of 0.001.
-    """
-    frame, objective = problem.frame, problem.objective
-    bound = problem.lasso_bounds()
-    if not bound.any():
-        raise ArgumentError("The formula has no penalised term, so there is no path.")
-    unpenalised = replace(objective, free=objective.free[bound == 0])
-    b = np.zeros(len(bound))
-    if len(unpenalised.free):
-        tolerance = Tolerance(1e-8, 1e-7)
-        guard = problem.guard.within(np.flatnonzero(bound == 0), len(bound))
-        method: Method
-        if problem.narrow:
-            method, starts = direct(frame, unpenalised, tolerance, guard)
-        else:
-            method = replace(problem.wide(unpenalised, guard), tolerance=tolerance)
-            starts = cold_starts(frame, unpenalised)
-        b[bound == 0] = frame.full.run(newton(method, starts)).b
-    pull = (
-        np.abs(frame.full.run(objective.at(b)).gradient[bound > 0]) / bound[bound > 0]
-    )
-    share = max(problem.penalty.lasso_share, 1e-3)
-    # A hair above the tie, so that rounding leaves the zeros exact.
-    alpha = float(pull.max() * (1 + 1e-7) / (share * frame.survey.weight)) or 1.0
-    problem.starts[alpha] = b
-    return alpha
+@dataclass(frozen=True)
+class Homotopy:
+    """The problems of a path: `base` under a penalty of any strength, on any fold."""
 
+    base: Problem
+    scale: PenaltyScale
 
-def solve_path(
-    problem: Problem, alphas: np.ndarray, trainings: list[Training], riders: Riders
-) -> list[list[Solution]]:
-    """For each training set, the optimum at each alpha."""
-    order = np.argsort(-alphas, kind="stable")
-    family, falling = problem.objective.family, alphas[order].tolist()
-    guides = (
-        _guides(problem, falling) if problem.frame.pilot and problem.narrow else None
-    )
-    if guides is None:
-        found = riders.run(family, *(_in_turn(problem, falling, t) for t in trainings))
-    else:
-        jobs = [
-            _guided(problem, a, t, g)
-            for t in trainings
-            for a, g in zip(falling, guides)
-        ]
-        size = max(
-            SHARED_BYTES // (24 * len(problem.objective.free) ** 2), len(trainings)
+    def problem(self, alpha: float, fold: Fold | None, weight: float) -> Problem:
+        """The problem at one alpha, on rows of this total weight."""
+        return replace(self.base, penalty=self.scale.function(alpha, weight), mask=fold)
+
+    def training_set(self, fold: Fold | None, weight: float) -> Job[TrainingSet]:
+        """Fit the unpenalised columns alone."""
+        excluded = tuple(self.problem(1.0, fold, weight).penalised.tolist())
+        rule = self.base.rule if fold else _UNPENALISED_RULE
+        result = yield from solve(
+            replace(self.base, rule=rule, mask=fold, excluded=excluded)
         )
-        flat = [
-            s
-            for at in range(0, len(jobs), size)
-            for s in riders.run(family, *jobs[at : at + size])
-        ]
-        found = [
-            flat[at : at + len(falling)] for at in range(0, len(flat), len(falling))
-        ]
-    return [[solutions[at] for at in np.argsort(order)] for solutions in found]
+        return TrainingSet(fold, weight, result)
 
+    def first_alpha(self, whole: TrainingSet) -> Job[float]:
+        """The least alpha at which the penalised coefficients are all zero."""
+        bounds = self.scale.multipliers * self.scale.units
+        if not bounds.any():
+            raise ArgumentError(
+                "The formula has no penalised term, so there is no path."
+            )
+        sums = yield from ask(Derivatives(whole.unpenalised.predictor))
+        penalised = np.flatnonzero(bounds)
+        steepest = np.max(np.abs(sums["gradient"][penalised]) / bounds[penalised])
+        share = max(self.scale.penalty.lasso_share, _LEAST_LASSO_SHARE)
+        return float(steepest * (1 + _ABOVE_TIE) / (share * whole.weight)) or 1.0
 
-def _light(solution: Solution) -> Solution:
-    """A solution without its matrices."""
-    sums = Sums({k: v for k, v in solution.point.sums.items() if isinstance(v, float)})
-    point = Point(solution.point.b, solution.point.loss, solution.point.gradient, sums)
-    return solution._replace(point=point)
+    def solve(
+        self, alphas: np.ndarray, sets: list[TrainingSet], from_zero: bool
+    ) -> Job[list[list[FitResult]]]:
+        """For each training set, the first of which is all the rows, the fit at each alpha.
 
+        With `from_zero`, the greatest alpha is `first_alpha`.
+        """
+        order = np.argsort(-alphas, kind="stable")
+        falling = alphas[order].tolist()
+        guides = yield from self._guides(falling, sets[0])
+        if guides is None:
+            found = yield from together(*(self._in_turn(falling, one) for one in sets))
+        else:
+            jobs = [
+                self._guided(alpha, one, guide, sets[0])
+                for one in sets
+                for alpha, guide in zip(falling, guides)
+            ]
+            if from_zero:
+                known = Start.at(sets[0].unpenalised.predictor)
+                jobs[0] = self._fit(falling[0], sets[0], known)
+            hessian = (
+                8
+                * (len(self.base.design.columns.names) * self.base.family.predictors)
+                ** 2
+            )
+            size, flat = max(SHARED_BYTES // (3 * hessian), len(sets)), []
+            for at in range(0, len(jobs), size):
+                flat += yield from together(*jobs[at : at + size])
+            found = [
+                flat[at : at + len(falling)] for at in range(0, len(flat), len(falling))
+            ]
+        return [[results[at] for at in np.argsort(order)] for results in found]
 
-def _in_turn(
-    problem: Problem, alphas: list[float], training: Training
-) -> Job[list[Solution]]:
-    """One alpha after another, each from the last optimum."""
-    frame, found = problem.frame, []
-    objective = replace(problem.objective, fold=training.fold)
-    starts: Iterator[np.ndarray] = cold_starts(frame, objective)
-    for alpha in alphas:
-        regulariser = problem.regulariser(alpha, training.weight)
-        method: Method = Direct(objective, frame.options.tolerance, regulariser)
-        if not problem.narrow:
-            method = problem.wide(objective, regulariser)
-        starts = chain(problem.known_start(alpha), starts)
-        found.append(_light((yield from newton(method, starts))))
-        starts = iter([found[-1].b])
-    return found
+    def _fit(self, alpha: float, rows: TrainingSet, start: Start) -> Job[FitResult]:
+        proven = rows.unpenalised.structure if alpha else None
+        return solve(self.problem(alpha, rows.fold, rows.weight), start, proven=proven)
 
+    def _in_turn(self, alphas: list[float], rows: TrainingSet) -> Job[list[FitResult]]:
+        """One alpha after another, each from the last optimum."""
+        found = [rows.unpenalised]
+        for alpha in alphas:
+            found.append(
+                (yield from self._fit(alpha, rows, Start.at(found[-1].predictor)))
+            )
+        return found[1:]
 
-def _guides(problem: Problem, alphas: list[float]) -> list[Solution] | None:
-    """For each alpha, a start and a Hessian from the pilot, corrected by one full pass."""
-    frame, objective = problem.frame, problem.objective
-    penalties = [problem.regulariser(alpha, frame.survey.weight) for alpha in alphas]
-    anchors = np.unique(
-        np.linspace(len(alphas) - 1, 0, ANCHORS + 1)[:-1].round().astype(int)
-    )
-    rough: list[np.ndarray] = []
-    for at in anchors:
-        if not (fitted := fit_pilot(frame, objective, penalties[at], rough[-1:])):
+    def _guided(
+        self, alpha: float, rows: TrainingSet, guide: Start, whole: TrainingSet
+    ) -> Job[FitResult]:
+        """The fit from a guide. Its Hessian serves only the same free parameters."""
+        assert guide.hessian is not None
+        hessian = None
+        if alpha and _alike(rows.unpenalised.structure, whole.unpenalised.structure):
+            hessian = guide.hessian * (rows.weight / whole.weight)
+        return (yield from self._fit(alpha, rows, replace(guide, hessian=hessian)))
+
+    def _guides(
+        self, alphas: list[float], whole: TrainingSet
+    ) -> Job[list[Start] | None]:
+        """For each alpha, a start and a Hessian: the pilot's, corrected by one full pass."""
+        frame, pilot, structure = (
+            self.base.frame,
+            self.base.pilot,
+            whole.unpenalised.structure,
+        )
+        problem = self.problem(1.0, None, whole.weight)
+        if not (pilot and problem.narrow):
             return None
-        rough.append(fitted.b)
-    points = frame.full.run(together(*(objective.at(b, True) for b in rough)))
-    if not all(point.valid for point in points):
-        return None
-    corrected = [surrogate(objective, frame.local, point) for point in points]
-    guides: list[Solution] = []
-    for at, penalty in enumerate(penalties):
-        nearest = int(np.abs(anchors - at).argmin())
-        warm = [guides[-1].b] if guides else []
-        guide = _guide(corrected[nearest], penalty, [*warm, rough[nearest]])
-        if not (guide := guide or fit_pilot(frame, objective, penalty, warm)):
+        if proposes_poisson(
+            self.problem(alphas[-1] or 1.0, None, whole.weight), structure
+        ):
+            problem = poisson_limit(problem)
+        objective = structure.objective(problem)
+        functions = (self.scale.function(alpha, whole.weight) for alpha in alphas)
+        penalties = [f.restricted(objective.free, problem.size) for f in functions]
+        anchors = np.unique(
+            np.linspace(len(alphas) - 1, 0, ANCHORS + 1)[:-1].round()
+        ).astype(int)
+        cold = pilot.run(cold_starts(objective))
+        rough: list[np.ndarray] = []
+        for at in anchors:
+            fitted = fit_pilot(
+                frame, pilot, objective, penalties[at], rough[-1:] + cold
+            )
+            if fitted is None:
+                return None
+            rough.append(fitted.b)
+        points = yield from together(*map(objective.with_hessian, rough))
+        if not all(point.valid for point in points):
             return None
-        guides.append(guide)
-    return guides
+        if not is_convex(problem.family):
+            least = replace(
+                problem, penalty=self.scale.function(alphas[-1] or 1.0, whole.weight)
+            )
+            if not (yield from is_isolated(Search(least, objective), points[-1])):
+                return None
+        surrogates = [surrogate(objective, pilot, point) for point in points]
+        guides, last = [], rough[:1]
+        for at, penalty in enumerate(penalties):
+            nearest = int(np.abs(anchors - at).argmin())
+            corrected, rows = surrogates[nearest]
+            solver = NewtonCholesky(corrected, penalty, _GUIDE_RULE)
+            try:
+                guide = rows.run(
+                    newton(solver, [*last, rough[nearest]], rows, steps=_GUIDE_STEPS)
+                )
+                last, hessian = [guide.b], guide.point.observed
+            except ConvergenceError:
+                last, hessian = [rough[nearest]], points[nearest].expected
+            start = Start.at(objective.predictor(last[0]))
+            guides.append(
+                replace(start, hessian=hessian, bounds=points[0].sums.get("bounds"))
+            )
+        return guides
 
 
-def _guide(
-    corrected: Surrogate, penalty: Regulariser, starts: list[np.ndarray]
-) -> Solution | None:
-    method = Direct(corrected.objective, Tolerance(math.inf, ROUGH.drift / 6), penalty)
-    try:
-        return corrected.pilot.run(newton(method, starts, steps=8))
-    except ConvergenceError:
-        return None
-
-
-def _guided(
-    problem: Problem, alpha: float, training: Training, guide: Solution
-) -> Job[Solution]:
-    """Gradient passes alone, unless the guide's Hessian turns out to be poor."""
-    frame = problem.frame
-    objective = replace(problem.objective, fold=training.fold)
-    method = Direct(
-        objective,
-        frame.options.tolerance,
-        problem.regulariser(alpha, training.weight),
-        frame.pilot,
-        guide.point.observed * (training.weight / frame.survey.weight),
-        lazy=True,
-        exact_end=False,
-        exact_next=False,
-    )
-    starts = chain(problem.known_start(alpha), [guide.b], cold_starts(frame, objective))
-    return _light((yield from newton(method, starts)))
+def _alike(one: Structure, other: Structure) -> bool:
+    """Whether two structures have the same free parameters, in the same working columns."""
+    plain = not (len(one.basis.targets) or len(other.basis.targets))
+    same = (one.aliased, one.held) == (other.aliased, other.held)
+    return one is other or (plain and same)

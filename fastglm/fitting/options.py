@@ -11,10 +11,13 @@ from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
 from fastglm.families import Family, resolve
-from fastglm.solve.newton import Tolerance
 from fastglm.solve.penalties import Penalty
+from fastglm.solve.steps import StoppingRule
 from fastglm.sources import column_names
+from fastglm.sources.names import spellings
 
+# Rounding hides a smaller drift, and a larger one may be that of a separated fit.
+_LEAST_DRIFT, _MOST_DRIFT = 1e-9, 0.02
 # Arguments of other libraries, and what does their job here.
 _HABITS = {
     "sample_weight": "weights='column'",
@@ -61,10 +64,12 @@ class FitOptions:
     max_passes: int | None
 
     @property
-    def tolerance(self) -> Tolerance:
-        """A drift of twice `tol` moves an error by `tol`; so does a dispersion."""
+    def rule(self) -> StoppingRule:
+        """A drift of twice `tol` moves a standard error by `tol`, or half that drift does
+        where the dispersion moves too.
+        """
         drift = self.tol * (1 if self.family.estimates_dispersion else 2)
-        return Tolerance(self.tol, min(max(drift, 1e-9), 0.02))
+        return StoppingRule(self.tol, min(max(drift, _LEAST_DRIFT), _MOST_DRIFT))
 
 
 def fit_options(
@@ -109,8 +114,10 @@ def fit_options(
     clusters = named_keys("cluster", cluster, data)
     available: tuple[str, ...] = ()
     if needs_columns(formula):
-        taken = {name for v in (prior, counts) if v for name in columns(v.expr)}
-        available = tuple(name for name in column_names(data) if name not in taken)
+        names = column_names(data, index=False)
+        used = [name for v in (prior, counts) if v for name in columns(v.expr)]
+        taken = set(spellings(used, names, "The data").values())
+        available = tuple(name for name in names if name not in taken)
     parsed = parse_formula(formula, available)
     if parsed.absorbed and (penalty or resolved.columns[1] > 2):
         where = "under a penalty" if penalty else f"in a {resolved.name} model"

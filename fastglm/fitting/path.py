@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 from numbers import Integral
 from typing import Any
 
@@ -13,23 +14,27 @@ from fastglm.design.layout import named_keys
 from fastglm.engine import Engine
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
+from fastglm.fitting.assembly import Assembly
 from fastglm.fitting.checkpoint import Checkpoint
-from fastglm.fitting.estimate import Riders
-from fastglm.fitting.fit import finish, warn
-from fastglm.fitting.frame import ModelFrame, prepare
-from fastglm.fitting.homotopy import Training, first_alpha, solve_path
-from fastglm.fitting.options import fit_options, refuse_others
-from fastglm.fitting.penalised import Problem
+from fastglm.fitting.fit import warn
+from fastglm.fitting.homotopy import Homotopy, TrainingSet
+from fastglm.fitting.model_frame import ModelFrame
+from fastglm.fitting.opening import open_frame
+from fastglm.fitting.options import FitOptions, fit_options, refuse_others
+from fastglm.fitting.problem import Problem, penalty_scale
+from fastglm.fitting.result import FitResult
 from fastglm.model.path import Path
-from fastglm.passes.folds import FoldKeys, FoldWeights, HeldOut, deal
-from fastglm.passes.sweep import ask, together
-from fastglm.solve.newton import Solution
+from fastglm.passes.folds import Fold, FoldKeys, FoldWeights, HeldOut, partition
+from fastglm.passes.sweep import Job, ask, together
 from fastglm.solve.penalties import ElasticNet
+from fastglm.sources.places import input_places
 
-POISSON_THETA = 1e5
 MOST_ALPHAS, MOST_FOLDS = 1_000, 100
-# After this many reads, what does not fit in memory goes to the temporary folder.
-_MOST_READS = 13
+# As in glmnet, a path ends at this share of its first alpha, or at the greater one if
+# there are more coefficients than rows.
+_LAST, _LAST_WIDE = 1e-4, 1e-2
+# The loss, for each unit of weight, that is left in rows at their limit.
+_NO_LOSS = 1e-20
 
 
 def fit_path(
@@ -98,53 +103,65 @@ def fit_path(
         (key,) = named_keys("fold_by", fold_by, data) or (Key("rows", ()),)
         options = replace(options, inputs=replace(options.inputs, fold_by=key))
     with Engine(memory, progress) as engine:
-        frame = prepare(options, data, engine)
-        frame.full.spill_after = _MOST_READS
-        trainings = [Training(None, frame.survey.weight), *_folds(frame, folds)]
-        problem = Problem(frame, frame.family, penalty)
-        riders = Riders(frame, Checkpoint(None, frame))
-        grid = _grid(problem, alphas)
-        solutions, *trained = solve_path(problem, grid, trainings, riders)
-        validation = _validate(problem, trainings[1:], trained) if folds else None
-        models = [
-            finish(
-                frame,
-                problem.estimate(found),
-                riders,
-                penalty=replace(penalty, alpha=alpha),
-            )
-            for alpha, found in zip(grid.tolist(), solutions)
-        ]
-    notes = [note for model in models for note in model.warnings]
-    if frame.family.auxiliary and any(
-        (getattr(model.family, "theta", 0) or 0) > POISSON_THETA for model in models
-    ):
-        notes.append(
-            "At some alphas the counts are not overdispersed, so theta is very large, and "
-            "the fit is the Poisson one."
+        frame = open_frame(options, data, engine)
+        assembly = Assembly(
+            frame, Checkpoint(None, frame, options), input_places(data), {}
         )
-    warn(list(dict.fromkeys(notes)))
+        scale = frame.rows.run(penalty_scale(frame, penalty))
+        homotopy = Homotopy(Problem(frame, frame.family, options.rule), scale)
+        totals = {None: frame.survey.weight} | _folds(frame, options, folds)
+        sets = assembly.run(together(*starmap(homotopy.training_set, totals.items())))
+        _check_folds(sets)
+        grid = frame.rows.run(_grid(homotopy, sets[0], alphas))
+        job = homotopy.solve(grid, sets, from_zero=not np.ndim(alphas))
+        results, *trained = frame.rows.run(job)
+        validation, notes = None, list[str]()
+        if folds:
+            validation, notes = frame.rows.run(_validate(sets[1:], trained))
+        penalties = [replace(penalty, alpha=alpha) for alpha in grid.tolist()]
+        models = assembly.models(results, penalties)
+    warn(
+        list(dict.fromkeys([*(n for model in models for n in model.warnings), *notes]))
+    )
     return Path(grid, models, validation)
 
 
 def _validate(
-    problem: Problem, trainings: list[Training], trained: list[list[Solution]]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each fold's held-out deviance per unit of weight at each alpha, and its weight.
-
-    This takes a pass, since an optimum lies one step past the last point summed.
-    """
-    frame, predictor = problem.frame, problem.objective.predictor
-    jobs = [
-        ask(HeldOut(training.fold, tuple(predictor(s.b) for s in solutions)))
-        for training, solutions in zip(trainings, trained)
-        if training.fold
+    sets: list[TrainingSet], trained: list[list[FitResult]]
+) -> Job[tuple[tuple[np.ndarray, np.ndarray], list[str]]]:
+    """Each fold's held-out deviance per unit of weight at each alpha, and its weight."""
+    queries = [
+        HeldOut(rows.fold, tuple(result.predictor for result in results))
+        for rows, results in zip(sets, trained)
+        if rows.fold
     ]
-    losses = np.array([sums["losses"] for sums in frame.full.run(together(*jobs))])
-    shares = frame.survey.weight - np.array([t.weight for t in trainings])
-    return np.nan_to_num(
-        2 * losses / shares[:, None], nan=np.inf, posinf=np.inf
-    ), shares
+    found = yield from together(*map(ask, queries))
+    notes = []
+    if impossible := sum(sums["impossible"] for sums in found):
+        notes.append(
+            f"Cross-validation leaves out {impossible:,} held-out rows. Without their fold, "
+            "an unpenalised column is separated, so their outcome is impossible at every alpha."
+        )
+    found = [sums for sums in found if sums["weight"]]
+    weights = np.array([sums["weight"] for sums in found])
+    deviances = 2 * np.array([sums["losses"] for sums in found]) / weights[:, None]
+    return (np.nan_to_num(deviances, nan=np.inf, posinf=np.inf), weights), notes
+
+
+def _check_folds(sets: list[TrainingSet]) -> None:
+    """Refuse a fold that leaves nothing to train on."""
+
+    def is_perfect(rows: TrainingSet) -> bool:
+        result = rows.unpenalised
+        return bool(result.structure.recession) and result.loss < _NO_LOSS * rows.weight
+
+    for number, rows in enumerate(sets[1:], 1):
+        if is_perfect(rows) and not is_perfect(sets[0]):
+            raise DataError(
+                f"Outside fold {number}, the response has only one kind of outcome, or "
+                "unpenalised columns fit it perfectly, so that fold has nothing to "
+                "train on. Use folds=None, or data with more of the rare outcome."
+            )
 
 
 def _check(
@@ -173,26 +190,31 @@ def _check(
         raise ArgumentError("fold_by is one column, or a^b for pairs, and needs folds.")
 
 
-def _folds(frame: ModelFrame, count: int | None) -> list[Training]:
-    """The rows that each fold trains on."""
+def _folds(
+    frame: ModelFrame, options: FitOptions, count: int | None
+) -> dict[Fold, float]:
+    """Each fold, with the total weight of the rows that it trains on."""
     if count is None:
-        return []
-    keys = frame.full.run(ask(FoldKeys()))["keys"]
+        return {}
+    keys = frame.rows.run(ask(FoldKeys()))["keys"]
     if len(keys.found) < count:
-        key = frame.options.inputs.fold_by
+        key = options.inputs.fold_by
         what = f"groups of {key.name}" if key and key.parts else "rows"
         raise DataError(
             f"There are {len(keys.found)} {what}, too few for {count} folds. "
             "Use fewer folds."
         )
-    folds = deal(keys, count)
-    sums = frame.full.run(ask(FoldWeights(folds)))
-    return list(map(Training, folds, sums["weights"].tolist()))
+    folds = partition(keys, count)
+    return dict(zip(folds, frame.rows.run(ask(FoldWeights(folds)))["weights"].tolist()))
 
 
-def _grid(problem: Problem, alphas: int | Sequence[float]) -> np.ndarray:
+def _grid(
+    homotopy: Homotopy, whole: TrainingSet, alphas: int | Sequence[float]
+) -> Job[np.ndarray]:
     if np.ndim(alphas):
         return np.array(alphas, float)
     assert isinstance(alphas, Integral)
-    wide = len(problem.objective.free) > problem.frame.survey.rows
-    return first_alpha(problem) * np.geomspace(1, 1e-2 if wide else 1e-4, int(alphas))
+    frame = homotopy.base.frame
+    wide = len(frame.design.columns.names) * frame.family.predictors > frame.survey.rows
+    first = yield from homotopy.first_alpha(whole)
+    return first * np.geomspace(1, _LAST_WIDE if wide else _LAST, int(alphas))

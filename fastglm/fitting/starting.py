@@ -1,221 +1,196 @@
-"""Where Newton's method starts: from a constant, an earlier model, or the pilot's fit."""
+"""Where Newton's method starts: from an earlier model, or from the response alone."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
-from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
-from fastglm.errors import ConvergenceError
-from fastglm.fitting.frame import ModelFrame
 from fastglm.kernels.block import add_transposed
 from fastglm.model.state import State
+from fastglm.passes.columns import ColumnBounds
 from fastglm.passes.derivatives import add_curvature, weighted
-from fastglm.passes.objective import Objective, Point
-from fastglm.passes.sweep import Sums, Sweeper, View, ask
+from fastglm.passes.objective import Objective
+from fastglm.passes.predictor import Predictor
+from fastglm.passes.sweep import Job, Sums, View, ask, together
 from fastglm.solve.cholesky import factorise
-from fastglm.solve.direct import Direct
-from fastglm.solve.newton import Solution, Tolerance, newton
-from fastglm.solve.regulariser import NO_PENALTY, Regulariser
-from fastglm.solve.surrogate import Shifted
 
-# The pilot's optimum is far from the true one, so it need not be found exactly.
-ROUGH = Tolerance(math.inf, 0.3)
-# The share of its first curvature that is added to the pilot's loss, which keeps the
-# optimum finite where only the pilot is separated.
-STIFFENING = 1e-4
-_MOST_PROJECTED = 2_000
+# Starts by least squares form a matrix of the block's columns, up to this many.
+_MOST_REGRESSED = 2_000
+# Positive responses whose mean is this many times their geometric mean are so skewed
+# that a constant start is far too high for most of them.
+_SKEWED = 3
 
 
 @dataclass(frozen=True)
-class Guess:
-    """Coefficients of a block's plain columns, and the global parameters if known.
+class Start:
+    """Coefficients of a block's plain columns, and the auxiliary parameters if known.
 
-    A `trusted` guess comes from these very rows, so it is better than the pilot's fit.
+    A `trusted` start comes from these very rows, so it is better than the pilot's fit.
+    Given a `hessian` of the free parameters from near the optimum, and the columns'
+    `bounds`, a penalised fit needs only gradients.
     """
 
     plain: np.ndarray
     auxiliary: np.ndarray | None = None
     trusted: bool = False
+    hessian: np.ndarray | None = None
+    bounds: ColumnBounds | None = None
 
     @classmethod
-    def of(cls, objective: Objective, b: np.ndarray) -> "Guess":
-        """The trusted guess that resumes a fit of these rows from `b`."""
-        predictor = objective.predictor(b)
-        plain = objective.basis.to_plain(predictor.coefficients)
+    def at(cls, predictor: Predictor) -> "Start":
+        """The trusted start that resumes a fit of these rows."""
+        plain = predictor.basis.to_plain(np.nan_to_num(predictor.coefficients))
         return cls(plain, predictor.auxiliary, trusted=True)
 
-    def start(self, objective: Objective, default: np.ndarray) -> np.ndarray:
+    def parameters(self, objective: Objective, default: np.ndarray) -> np.ndarray:
         """The free parameters, with those that are not known from `default`."""
-        auxiliary = objective.predictor(default).auxiliary
+        auxiliary, plain = objective.predictor(default).auxiliary, self.plain
         if self.auxiliary is not None and len(self.auxiliary) == len(auxiliary):
             auxiliary = self.auxiliary
-        return objective.parameters(objective.basis.to_working(self.plain), auxiliary)
+        if objective.family.symmetric:  # the first class may be a column's reference
+            plain = plain - plain[0] * ~np.isin(
+                np.arange(objective.width), objective.free
+            )
+        return objective.parameters(objective.basis.to_working(plain), auxiliary)
 
 
-def matched(earlier: State, design: Design, predictors: int) -> Guess | None:
+def matched(earlier: State, design: Design, predictors: int) -> Start | None:
     """An earlier model's coefficients, under the same names and for the same levels."""
     if earlier.predictor.family.predictors != predictors:
         return None
     old, plain = earlier.design, np.zeros((predictors, design.width))
     indices = dict(zip(old.columns.names, old.columns.indices))
-    for name, place in zip(design.columns.names, design.columns.indices):
+    for name, index in zip(design.columns.names, design.columns.indices):
         if name in indices:
-            plain[:, place] = earlier.plain[:, indices[name]]
+            plain[:, index] = earlier.plain[:, indices[name]]
     plain[:, 0] = earlier.plain[:, 0] * design.constant
     effects = {old.factors[p.factors[0]].variable.name: p for p in old.absorbed}
     for effect in design.absorbed:
         factor = design.factors[effect.factors[0]]
         if before := effects.get(factor.variable.name):
             codes = old.factors[before.factors[0]].codes(factor.labels)
-            plain[:, effect.span] = earlier.plain[:, before.span][:, codes] * (
-                codes >= 0
-            )
-    return Guess(np.nan_to_num(plain), earlier.predictor.auxiliary)
+            known = earlier.plain[:, before.span][:, codes]
+            plain[:, effect.span] = np.where(codes >= 0, known, 0)
+    return Start(np.nan_to_num(plain), earlier.predictor.auxiliary)
+
+
+class _ResponseSums:
+    """The weighted moments of the response and of the offset."""
+
+    def add(self, sums: Sums, view: View) -> None:
+        y, weight = view.y, weighted(np.ones(view.y.shape[1]), view.weight)
+        sums.add("weight", weight.sum())
+        sums.add("y", y @ weight)
+        sums.add("squares", (y * y) @ weight)
+        if view.family.link == "log":
+            positive = y[0] > 0
+            sums.add("positive", weight @ positive)
+            sums.add("logs", np.log(y[0, positive]) @ weight[positive])
+        if view.offset is not None:
+            sums.add("offset", view.offset @ weight)
+            sums.add("max offset", np.array([view.offset.max(), -view.offset.min()]))
+            with np.errstate(over="ignore"):
+                sums.add("exposure", np.exp(view.offset) @ weight)
 
 
 @dataclass(frozen=True, eq=False)
-class _Projection:
-    """The normal equations for `target` of each view, less its offset."""
+class _Regression:
+    """The normal equations for a start by least squares on the link's scale.
 
-    basis: Basis
-    width: int
-    target: Callable[[View], np.ndarray]
+    The target is the link of the `mean` response, or with `rowwise` of each row's own,
+    moved off the edge of its range. With `reweighted` it is R's start: rows then count
+    by their curvature there.
+    """
+
+    objective: Objective
+    mean: np.ndarray
+    eta: np.ndarray
+    rowwise: bool = False
+    reweighted: bool = False
 
     def add(self, sums: Sums, view: View) -> None:
-        block = view.block(self.basis, self.width)
-        ones = np.ones((1, block.rows))
-        target = self.target(view) * ones - (0 if view.offset is None else view.offset)
-        add_curvature(sums, "squares", block, ones, 1)
-        add_transposed(block, target, sums.zeros("target", (len(target), block.width)))
+        family = self.objective.family
+        block = view.block(self.objective.basis, self.objective.width)
+        weights = weighted(np.ones((1, block.rows)), view.weight)
+        target = self.eta[:, None] * np.ones(block.rows)
+        if self.rowwise:
+            (low, high), halfway = family.bounds, (view.y + self.mean) / 2
+            inside = np.where(view.y < high, view.y, halfway)
+            inside = np.where(view.y > low, inside, np.minimum(halfway, low + 0.5))
+            with np.errstate(all="ignore"):
+                own = family.function.forward(inside)
+            target = np.where(np.isfinite(own), own, target)
+        if self.reweighted:
+            terms = family.terms(view.y, target, np.zeros(family.auxiliary))
+            weights = np.nan_to_num(weights * terms.expected()[:1], posinf=0)
+        if view.offset is not None:
+            target = target - view.offset
+        add_curvature(sums, "squares", block, weights, 1)
+        out = sums.zeros("target", (len(target), block.width))
+        add_transposed(block, target * weights, out)
 
 
-def cold_starts(frame: ModelFrame, objective: Objective) -> Iterator[np.ndarray]:
-    """Starts that need no earlier fit, the likeliest to give valid means first."""
-    family, k = objective.family, objective.family.predictors
-    y, offset, weight, _ = frame.design.layout.outcome(frame.sample, family)
-    share = weighted(np.ones(y.shape[1]), weight)
-    mean = y @ share / share.sum()
-    values = family.start(mean, (y - mean[:, None]) ** 2 @ share / share.sum())
-    eta, auxiliary = values[:k], values[k:]
-    coefficients = np.zeros((k, objective.width))
-    if frame.design.constant:
-        shifts = (
-            [0.0] if offset is None else [offset.mean(), offset.min(), offset.max()]
+def cold_starts(objective: Objective, every: bool = False) -> Job[list[np.ndarray]]:
+    """Starts that need no earlier fit, the best first.
+
+    A constant is enough unless some means may be invalid there, or the response is very
+    skewed. Otherwise, or with `every`, starts by least squares compete with it.
+    """
+    family, design, k = objective.family, objective.design, objective.family.predictors
+    sums = yield from ask(_ResponseSums())
+    mean = sums["y"] / sums["weight"]
+    variance = np.maximum(sums["squares"] / sums["weight"] - mean**2, 0)
+    eta, auxiliary = np.split(family.start(mean, variance), [k])
+
+    def start(coefficients: np.ndarray) -> np.ndarray:
+        return Start(coefficients, auxiliary).parameters(
+            objective, 0.0 * objective.free
         )
-        if offset is not None and family.link == "log":
-            top = offset.max()
-            shifts[0] = top + math.log(np.exp(offset - top) @ share / share.sum())
-        for shift in shifts:
+
+    starts, coefficients = [], np.zeros((k, objective.width))
+    if design.constant:
+        for shift in _offset_shifts(sums, family.link):
             coefficients[:, 0] = eta - shift
-            yield objective.parameters(coefficients, auxiliary)
-    targets: list[Callable[[View], np.ndarray]] = [lambda view: eta[:, None]]
-    if y.shape[0] == 1:  # as R starts, from the responses pulled toward their mean
-        targets.append(lambda view: family.function.forward((view.y + mean) / 2))
-    columns = np.unique(
-        objective.free[objective.free < coefficients.size] % objective.width
+            starts.append(start(coefficients))
+    may_be_invalid = not family.quadratic and (
+        family.function.ends[0] is None
+        or (family.link == "log" and family.bounds[1] < math.inf)
     )
-    for target in targets * (objective.width <= _MOST_PROJECTED):
-        sums = frame.local.run(
-            ask(_Projection(objective.basis, objective.width, target))
-        )
-        factor = factorise(sums["squares"].matrix()[np.ix_(columns, columns)])
-        coefficients[:, columns] = factor.solve(sums["target"][:, columns])
-        yield objective.parameters(coefficients, auxiliary)
-    yield objective.parameters(0 * np.nan_to_num(coefficients), auxiliary)
-
-
-def first_valid(
-    sweeper: Sweeper, objective: Objective, starts: Iterator[np.ndarray], hessian: bool
-) -> Point | None:
-    """The first start at which every row has a valid mean."""
-    points = (sweeper.run(objective.at(start, hessian)) for start in starts)
-    return next((point for point in points if point.valid), None)
-
-
-def fit_pilot(
-    frame: ModelFrame,
-    objective: Objective,
-    penalty: Regulariser = NO_PENALTY,
-    warm: Sequence[np.ndarray] = (),
-) -> Solution | None:
-    """The pilot's optimum, roughly, unless it has none."""
-    starts = chain(warm, cold_starts(frame, objective))
-    try:
-        if objective.family.quadratic:
-            return frame.local.run(newton(Direct(objective, ROUGH, penalty), starts))
-        if not (first := first_valid(frame.local, objective, starts, True)):
-            return None
-        stiff = Shifted.of(objective, first.b, 0 * first.b, STIFFENING * first.expected)
-        method = Direct(
-            stiff,
-            ROUGH,
-            penalty,
-            None,
-            first.expected,
-            frame.saves(2.5, 1),
-            exact_next=False,
-            cold=not warm,
-        )
-        return frame.local.run(newton(method, [first.b], steps=40))
-    except ConvergenceError:
-        return None
-
-
-def direct(
-    frame: ModelFrame,
-    objective: Objective,
-    tolerance: Tolerance,
-    penalty: Regulariser = NO_PENALTY,
-    guess: Guess | None = None,
-) -> tuple[Direct, Iterator[np.ndarray]]:
-    """The method for a fit that forms its Hessian, and its starts."""
-    cold = cold_starts(frame, objective)
-    if not (fitted := fit_pilot(frame, objective, penalty) if frame.pilot else None):
-        method = Direct(objective, tolerance, penalty, cold=guess is None)
-        return method, warm_starts(frame, objective, cold, guess)
-    sampling = len(fitted.b) / len(frame.sample)
-    # Each step by the pilot's Hessian leaves about this share of the distance, and such
-    # steps stand in for two exact Hessians.
-    contraction = min(2 * math.sqrt(sampling), 0.9)
-    steps = 1 + math.log(1e-4) / math.log(contraction) if sampling else 0
-    lazy = (
-        frame.scan.cached and not objective.family.quadratic and frame.saves(steps, 2)
+    wanted = (
+        every or not starts or _skewed(sums) or (may_be_invalid and "offset" in sums)
     )
-    method = Direct(
-        objective, tolerance, penalty, frame.pilot, fitted.point.observed, lazy
-    )
-    method.exact_next, method.contraction = not lazy, min(contraction, 0.3)
-    safe = next(cold)
-    starts = [safe + share * (fitted.b - safe) for share in (1, 0.8, 0.4, 0)]
-    if guess:
-        # The true optimum's loss on the pilot exceeds the pilot's best by about this.
-        noise = sampling * frame.survey.rows * objective.dispersion(fitted.point)
-        point = frame.local.run(objective.at(guess.start(objective, fitted.b)))
-        excess = (
-            point.loss + penalty.value(point.b) - fitted.loss - penalty.value(fitted.b)
-        )
-        if guess.trusted or excess < noise * (1 + 10 / max(len(point.b), 1)):
-            starts.insert(0, point.b)
-            method.exact_next = True
-    return method, chain(starts, cold)
+    if wanted and objective.width <= _MOST_REGRESSED and len(objective.free):
+        queries = [] if starts else [_Regression(objective, mean, eta)]
+        if len(mean) == 1:
+            queries += [
+                _Regression(objective, mean, eta, True, r) for r in (False, True)
+            ]
+        own = objective.free[objective.free < coefficients.size]
+        columns = np.unique(own % objective.width)
+        for found in (yield from together(*map(ask, queries))):
+            factor = factorise(found["squares"].matrix()[np.ix_(columns, columns)])
+            working = np.zeros(coefficients.shape)
+            working[:, columns] = factor.solve(found["target"][:, columns])
+            starts.append(start(objective.basis.to_plain(working)))
+        points = yield from together(*map(objective.at, starts))
+        points.sort(key=lambda point: point.loss if point.valid else math.inf)
+        starts = [point.b for point in points]
+    return starts if design.constant else [*starts, start(0 * coefficients)]
 
 
-def warm_starts(
-    frame: ModelFrame,
-    objective: Objective,
-    cold: Iterator[np.ndarray],
-    guess: Guess | None,
-) -> Iterator[np.ndarray]:
-    """The cold starts, after the guess if that fits the pilot better."""
-    if guess is None:
-        return cold
-    first = next(cold)
-    warm = guess.start(objective, first)
-    if guess.trusted:
-        return chain([warm, first], cold)
-    near, far = (frame.local.run(objective.at(b)) for b in (warm, first))
-    return chain([warm] * (near.valid and not far.loss < near.loss), [first], cold)
+def _offset_shifts(sums: Sums, link: str) -> list[float]:
+    """What to take from a constant start for the offset: its typical value, and its ends."""
+    if "offset" not in sums:
+        return [0.0]
+    typical = sums["offset"] / sums["weight"]
+    if link == "log" and 0 < sums["exposure"] < math.inf:
+        typical = math.log(sums["exposure"] / sums["weight"])
+    return [typical, -sums["max offset"][1], sums["max offset"][0]]
+
+
+def _skewed(sums: Sums) -> bool:
+    if not sums.get("positive") or sums["y"][0] <= 0:
+        return False
+    log_mean = math.log(sums["y"][0] / sums["positive"])
+    return log_mean - sums["logs"] / sums["positive"] > math.log(_SKEWED)

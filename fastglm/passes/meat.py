@@ -16,7 +16,7 @@ from fastglm.kernels.cluster_scores import add_by_group, add_outer_products, pac
 from fastglm.kernels.groups import RunningSums, partition, scattered, sort_by_code
 from fastglm.passes.derivatives import add_curvature, pairs, row_terms, weighted
 from fastglm.passes.predictor import Predictor
-from fastglm.passes.sweep import Sums, Sweeper, View, combine, views
+from fastglm.passes.sweep import RowMask, Sums, Sweeper, View, combine, views
 
 # A task sums its rows' scores by cluster until the sums take this much, and sends them on.
 TABLE_BYTES = 2**25
@@ -104,6 +104,7 @@ class _ClusterShuffle:
     """
 
     design: Design
+    mask: RowMask | None
     scores: Scores
     ways: tuple[tuple[int, ...], ...]
     packs: tuple[bool, ...]
@@ -115,7 +116,7 @@ class _ClusterShuffle:
         summed = [way for way, packs in enumerate(self.packs) if not packs]
         tables = {way: RunningSums(self.size) for way in summed}
         rows = max(_MOST_NEW_SUMS // self.size, _LEAST_ROWS) if tables else _MOST_ROWS
-        for view in views(items, self.design, family, min(rows, _MOST_ROWS)):
+        for view in views(items, self.design, family, min(rows, _MOST_ROWS), self.mask):
             block, gradient = self.scores.of(view)
             for way, combination in enumerate(self.ways):
                 keys = _keys(view.rows, combination)
@@ -212,7 +213,9 @@ def cluster_meats(
     buckets = int(most // BUCKET_BYTES) + 1
     if buckets > _MANY_BUCKETS:
         buckets = max(_MANY_BUCKETS, int(4 * most // store.working_bytes))
-    job = _ClusterShuffle(design, scores, ways, tuple(packs), buckets, size)
+    job = _ClusterShuffle(
+        design, sweeper.mask, scores, ways, tuple(packs), buckets, size
+    )
     (sums,) = store.shuffle(
         job.partition, buckets * len(ways), job.meat, combine, label
     )

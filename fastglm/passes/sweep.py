@@ -1,7 +1,7 @@
-"""One way to touch the rows: queries that share a pass.
+"""The one way to touch the rows: a pass, which answers queries with sums.
 
-A solver is a generator that yields a query and is sent its sums. So any number of
-solvers advance together, each pass answering one query from each.
+A job, such as a whole fit, is a generator that yields queries and is sent their sums.
+So any number of jobs can advance together, each pass answering the queries of all.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.design.rows import Rows
-from fastglm.engine import Scan, Split
+from fastglm.engine import Store
 from fastglm.errors import ConvergenceError
 from fastglm.families import Family
 from fastglm.kernels.block import Block
@@ -58,15 +58,23 @@ def combine(results: Sequence[list[Sums]]) -> list[Sums]:
     return totals
 
 
+class RowMask(Protocol):
+    """Marks the rows that are in use. The data themselves never change."""
+
+    def keeps(self, view: "View") -> np.ndarray:
+        """True for each row in use."""
+
+
 class View:
-    """Some settled rows as a pass sees them: design, response and weights."""
+    """A few thousand rows as a pass sees them: design, response and weights."""
 
     def __init__(self, rows: Rows, design: Design, family: Family) -> None:
-        self.rows, self.design = rows, design
+        self.rows, self.design, self.family = rows, design, family
         self.y, self.offset, self.weight, self.weights = design.layout.outcome(
             rows, family
         )
-        self.shared: dict[Any, Any] = {}
+        self._blocks: dict[Basis | None, Block] = {}
+        self._masked: tuple[RowMask, View | None] | None = None
 
     def block(self, basis: Basis | None = None, width: int = 0) -> Block:
         """The design in working columns; with a `width` of 1, the constant alone."""
@@ -74,25 +82,45 @@ class View:
             rows, none = self.rows, np.zeros(0, np.intp)
             empty = (none, np.zeros(0), rows.codes, none.reshape(0, 3))
             return Block(rows.numbers, *empty, rows.start, rows.stop, 1)
-        if basis not in self.shared:
+        if basis not in self._blocks:
             made = basis.apply(self.block()) if basis else self.design.block(self.rows)
-            self.shared[basis] = made
-        return self.shared[basis]
+            self._blocks[basis] = made
+        return self._blocks[basis]
+
+    def masked(self, mask: RowMask | None) -> "View | None":
+        """The view of the rows in use, or None if there are none."""
+        if mask is None:
+            return self
+        if self._masked is None or self._masked[0] is not mask:
+            kept = np.flatnonzero(mask.keeps(self))
+            if len(kept) == len(self.rows):
+                return self
+            view = None
+            if len(kept):
+                view = View(self.rows.take(kept), self.design, self.family)
+            self._masked = mask, view
+        return self._masked[1]
 
 
 def view_rows(design: Design, family: Family) -> int:
     """The number of rows to take at a time."""
-    numbers = design.leading + len(design.factors) + 8 + 2 * family.predictors**2
+    parameters = family.predictors + family.auxiliary
+    numbers = design.leading + len(design.factors) + 8 + 2 * parameters**2
     return min(max(VIEW_BYTES // (8 * numbers), LEAST_VIEW_ROWS), MOST_VIEW_ROWS)
 
 
 def views(
-    items: Iterator[Rows], design: Design, family: Family, size: int = 0
+    items: Iterator[Rows],
+    design: Design,
+    family: Family,
+    size: int = 0,
+    mask: RowMask | None = None,
 ) -> Iterator[View]:
-    """The rows in views of a size that suits the design, unless one is given."""
+    """The rows in use, in views of a size that suits the design unless one is given."""
     for item in items:
         for rows in item.pieces(size or view_rows(design, family)):
-            yield View(rows, design, family)
+            if view := View(rows, design, family).masked(mask):
+                yield view
 
 
 class Query(Protocol):
@@ -128,6 +156,45 @@ def together(*jobs: Job[Any]) -> Job[list[Any]]:
         answers = {at: [next(sums) for _ in some] for at, some in asked.items()}
 
 
+@dataclass(frozen=True, eq=False)
+class _Masked:
+    """A query on the rows that a mask keeps."""
+
+    query: Query
+    mask: RowMask
+
+    @property
+    def hessian(self) -> bool:
+        return getattr(self.query, "hessian", False)
+
+    def add(self, sums: Sums, view: View) -> None:
+        if kept := view.masked(self.mask):
+            self.query.add(sums, kept)
+
+
+def masked(job: Job[T], mask: RowMask | None) -> Job[T]:
+    """The same job on the rows that a mask keeps."""
+    if mask is None:
+        return (yield from job)
+    try:
+        queries = next(job)
+        while True:
+            queries = job.send((yield [_Masked(query, mask) for query in queries]))
+    except StopIteration as stop:
+        return stop.value
+
+
+def at_most(passes: int, job: Job[T]) -> Job[T]:
+    """The same job, which raises `ConvergenceError` if it needs more passes."""
+    try:
+        queries = next(job)
+        for _ in range(passes):
+            queries = job.send((yield queries))
+    except StopIteration as stop:
+        return stop.value
+    raise ConvergenceError(f"The fit has not converged after {passes} passes.")
+
+
 def _answer(
     design: Design, family: Family, queries: list[Query], items: Iterator[Rows]
 ) -> list[Sums]:
@@ -139,40 +206,44 @@ def _answer(
 
 
 @dataclass
+class PassCount:
+    """The passes made so far, those of them that summed a Hessian, and the most allowed."""
+
+    passes: int = 0
+    hessian_passes: int = 0
+    most: int | None = None
+
+
+@dataclass(frozen=True)
 class Sweeper:
-    """Answers jobs from some rows, and counts the passes.
+    """Answers jobs from the rows of a store that its `mask` keeps."""
 
-    After `spill_after` reads, the rows that the cache cannot hold go to disk.
-    """
-
-    store: Scan | Split
+    store: Store
     design: Design
     family: Family
-    max_passes: int | None = None
-    spill_after: int | None = None
-    passes: int = field(default=0, init=False)
-    hessian_passes: int = field(default=0, init=False)
+    mask: RowMask | None = None
+    count: PassCount = field(default_factory=PassCount)
 
     def begin(self) -> str:
         """Count a pass that is about to start, and return its label."""
-        if self.max_passes is not None and self.passes >= self.max_passes:
+        count = self.count
+        if count.most is not None and count.passes >= count.most:
             raise ConvergenceError(
-                f"The fit has not converged after max_passes={self.max_passes}. "
+                f"The fit has not converged after max_passes={count.most}. "
                 "Raise max_passes, or leave it out."
             )
-        store = self.store
-        if isinstance(store, Scan) and store.reads == self.spill_after:
-            store.spill()
-        self.passes += 1
-        return f"Pass {self.passes}"
+        count.passes += 1
+        return f"Pass {count.passes}"
 
     def run(self, job: Job[T]) -> T:
         """The job's result."""
+        job = masked(job, self.mask)
         try:
             queries = next(job)
             while True:
                 label = self.begin()
-                self.hessian_passes += any(getattr(q, "hessian", 0) for q in queries)
+                if any(getattr(query, "hessian", False) for query in queries):
+                    self.count.hessian_passes += 1
                 answer = partial(_answer, self.design, self.family, queries)
                 queries = job.send(self.store.reduce(answer, combine, label))
         except StopIteration as stop:

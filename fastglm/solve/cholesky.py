@@ -5,11 +5,26 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
+from fastglm.errors import ConvergenceError
+
 # A pivot above this share of its diagonal entry is beyond doubt.
 _CLEAR = 1e-5
 # The rounding in a pivot, relative to the sum of the squares that cancel in it.
 _NOISE = 2e-15
+# A pivot below minus this share of its diagonal entry is more than rounding.
+_NEGATIVE = 1e-7
 _PANEL = 64
+
+
+class IndefiniteError(ConvergenceError):
+    """A Hessian curves downward, so its quadratic has no minimum."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The fit did not converge: the loss has lost its curvature, as it does when "
+            "estimates run off. Rescale the response or the offset, simplify the model, "
+            "or use another link."
+        )
 
 
 class Cholesky(NamedTuple):
@@ -27,7 +42,7 @@ class Cholesky(NamedTuple):
     @property
     def indefinite(self) -> bool:
         """Whether the matrix curves downward, beyond rounding."""
-        return bool((~(self.pivots >= -1e-7 * self.scale**2)).any())
+        return bool((~(self.pivots >= -_NEGATIVE * self.scale**2)).any())
 
     def _reduced(self) -> np.ndarray:
         return (
@@ -44,13 +59,45 @@ class Cholesky(NamedTuple):
 
     def inverse(self) -> np.ndarray:
         """The inverse on the kept columns, and zero elsewhere."""
-        return self.solve(np.eye(len(self.kept)))
+        if not self.kept.all():
+            return self.solve(np.eye(len(self.kept)))
+        if not len(self.kept):
+            return np.zeros((0, 0))
+        out = lapack.dpotri(self.lower, lower=1)[0]
+        out /= self.scale
+        out /= self.scale[:, None]
+        out += np.tril(out, -1).T
+        return out
 
-    def remainder(self, column: int | np.integer) -> np.ndarray:
-        """The mix of a column and earlier kept ones that is orthogonal to those."""
-        mix = np.zeros(len(self.kept))
-        mix[:column], mix[column] = -_multiples(self.lower, self.kept, int(column)), 1
-        return mix * self.scale[column] / self.scale
+    def pivot_errors(self, noise: np.ndarray) -> np.ndarray:
+        """Each pivot's relative error, given the absolute error of each diagonal entry.
+
+        A pivot is a difference of squares, and carries the errors of all of them.
+        """
+        errors = np.full(len(self.kept), np.inf)
+        if self.kept.any():
+            squares = lapack.dtrtri(self._reduced(), lower=1)[0]
+            squares *= squares
+            errors[self.kept] = squares @ (noise / self.scale**2)[self.kept]
+        return errors
+
+    def draws(self, count: int) -> np.ndarray:
+        """Rows of seeded normal numbers whose covariance is the inverse."""
+        normal = np.random.default_rng(0).normal(size=(len(self.kept), count))
+        if not len(normal):
+            return normal.T
+        normal *= self.kept[:, None]
+        return lapack.dtrtrs(self.lower, normal, lower=1, trans=1)[0].T / self.scale
+
+    def remainders(self, columns: np.ndarray) -> np.ndarray:
+        """For each column, its mix with earlier kept ones that is orthogonal to those."""
+        if not len(columns):
+            return np.zeros((0, len(self.kept)))
+        earlier = self.kept & (np.arange(len(self.kept)) < columns[:, None])
+        rows = self.lower[columns] * earlier
+        mixes = -lapack.dtrtrs(self.lower, rows.T, lower=1, trans=1)[0].T
+        mixes[np.arange(len(columns)), columns] = 1
+        return mixes * self.scale[columns, None] / self.scale
 
 
 def _multiples(lower: np.ndarray, kept: np.ndarray, column: int) -> np.ndarray:

@@ -6,22 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastglm.design.matrix import Design
 from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
+from fastglm.passes.components import Nesting
+from fastglm.passes.cross_products import submatrix
 from fastglm.passes.derivatives import assembled
 from fastglm.passes.meat import Scores, cluster_meats
-from fastglm.passes.objective import Objective, Point
+from fastglm.passes.objective import Objective
 from fastglm.passes.predictor import Predictor
-from fastglm.passes.structure import Nesting
 from fastglm.passes.sweep import Job, Sweeper, ask
-from fastglm.solve.cholesky import factorise
-from fastglm.solve.conjugate import Preconditioner, Progress, conjugate_gradients
-from fastglm.solve.rank import SPARSE_ALIAS
+from fastglm.solve.cholesky import Cholesky
+from fastglm.solve.information import Information, information
+from fastglm.solve.newton import Solution
 
 KINDS = ("classical", "HC0", "HC1")
 FEW_CLUSTERS = 30
+# A negative eigenvalue of a correlation matrix is rounding down to minus this.
+_ROUNDING = 1e-8
 
 
 def check_kind(kind: object) -> str:
@@ -61,8 +63,13 @@ class Bread(NamedTuple):
     inverse: np.ndarray
     projection: np.ndarray | None = None
 
+    @classmethod
+    def of(cls, information: Information, factor: Cholesky) -> "Bread":
+        """The bread of an information matrix, given its factorisation."""
+        return cls(information.indices, factor.inverse(), information.projection)
 
-class Sizes(NamedTuple):
+
+class SampleSizes(NamedTuple):
     """The counts that scale a covariance."""
 
     rows: int
@@ -71,58 +78,30 @@ class Sizes(NamedTuple):
     dispersion: float
 
 
-def absorbed_places(
-    design: Design, family: Family, present: np.ndarray, aliased: np.ndarray
-) -> np.ndarray:
-    """The places of the constant, slopes not `aliased` and effects `present`."""
-    slopes = design.columns.indices[~np.isin(design.columns.indices, aliased)]
-    levels = np.concatenate([np.r_[effect.span] for effect in design.absorbed])
-    return Objective.indices(
-        family, design.width, np.r_[0, slopes, levels[present[levels]]]
-    )
+def information_at(
+    objective: Objective,
+    b: np.ndarray,
+    indices: np.ndarray,
+    effects: np.ndarray,
+    solution: Solution | None = None,
+) -> Job[Information]:
+    """The information on these parameters at `b`, with the `effects` eliminated.
 
-
-def partial_out(
-    design: Design, objective: Objective, point: Point, least: float = 1.0
-) -> Job[tuple[Bread, dict[int, np.ndarray]]]:
-    """The slopes' bread beside absorbed effects, from a point that has its outline.
-
-    Also returns a direction that changes no row for each aliased slope, by that slope's
-    index among the free parameters.
+    The `solution` of a search saves the passes whose sums its last point holds.
     """
-    free, indices = objective.free, design.columns.indices
-    slopes = np.flatnonzero(np.isin(free, indices))
-    effects = np.ones(len(free))
-    effects[slopes] = 0
-    mixes = np.zeros((len(slopes), len(free)))
-    mixes[np.arange(len(slopes)), slopes] = 1
-
-    def times(directions: np.ndarray) -> Job[np.ndarray]:
-        return objective.times(point.b, directions, "expected")
-
-    if (free[slopes] < design.leading).all() and not objective.family.auxiliary:
-        images = point.sums["expected"].border()[np.ix_(free, free[slopes])].T.copy()
-    else:
-        images = yield from times(mixes)
-    own = images[np.arange(len(slopes)), slopes]
-
-    def done(progress: Progress) -> np.ndarray:
-        left = own - progress.energy
-        return (progress.error <= 1e-9 * left) | (left <= 0.1 * SPARSE_ALIAS * own)
-
-    inverse = Preconditioner(design, objective, point, 0 * effects, effects)
-    found = yield from conjugate_gradients(times, inverse, images, done, least)
-    mixes -= found.x
-    information = mixes @ (images - found.image).T
-    information = (information + information.T) / 2
-    left = np.maximum(information.diagonal(), 0)
-    factor = factorise(information, SPARSE_ALIAS * own + 1e-8 * left)
-    kept = np.ix_(factor.kept, factor.kept)
-    projection = objective.spread(mixes[factor.kept])
-    null = {
-        slopes[j]: factor.remainder(j) @ mixes for j in np.flatnonzero(~factor.kept)
-    }
-    return Bread(free[slopes[factor.kept]], factor.inverse()[kept], projection), null
+    kind, border, least = objective.family.information, None, 1.0
+    if solution:
+        point = solution.point
+        if point.has_hessian and not len(effects):
+            matrix = getattr(point, kind)
+            if not np.array_equal(indices, objective.free):
+                positions = objective.spread(np.arange(len(objective.free)))
+                matrix = submatrix(matrix, positions[indices].astype(int))
+            return Information.of(indices, matrix, point.sums["total curvature"])
+        if "expected" in point.sums:
+            b, border, least = point.b, point.sums, solution.step.least_eigenvalue
+    products = objective.hessian(b, kind)
+    return (yield from information(products, indices, effects, border, least))
 
 
 def covariance(
@@ -130,7 +109,7 @@ def covariance(
     predictor: Predictor,
     bread: Bread,
     kind: str,
-    sizes: Sizes,
+    sizes: SampleSizes,
     sample: Rows,
 ) -> Covariance:
     """The covariance of this kind, clustered if the design reads cluster keys."""
@@ -156,10 +135,12 @@ def covariance(
             meat *= _ratio(sizes.nobs, sizes.nobs - _rank(family, sizes))
     matrix = bread.inverse @ meat[np.ix_(indices, indices)] @ bread.inverse
     matrix = (matrix + matrix.T) / 2
-    return Covariance(kind, counts, bread.indices, matrix, df, _doubts(counts, matrix))
+    return Covariance(
+        kind, counts, bread.indices, matrix, df, _warnings(counts, matrix)
+    )
 
 
-def _rank(family: Family, sizes: Sizes) -> float:
+def _rank(family: Family, sizes: SampleSizes) -> float:
     """The coefficients. A row gives one degree of freedom for each predictor."""
     return sizes.nobs * family.predictors - sizes.df_resid
 
@@ -169,7 +150,7 @@ def _ratio(top: float, bottom: float) -> float:
 
 
 def _clustered(
-    sweeper: Sweeper, scores: Scores, kind: str, sizes: Sizes, sample: Rows
+    sweeper: Sweeper, scores: Scores, kind: str, sizes: SampleSizes, sample: Rows
 ) -> tuple[np.ndarray, dict[str, int]]:
     """Inclusion and exclusion over the keys, with sandwich's factors or fixest's."""
     keys = sweeper.design.layout.inputs.clusters
@@ -191,7 +172,7 @@ def _clustered(
     return total, counts
 
 
-def _parameters(sweeper: Sweeper, scores: Scores, sizes: Sizes) -> float:
+def _parameters(sweeper: Sweeper, scores: Scores, sizes: SampleSizes) -> float:
     """As fixest counts them: an effect nested in a cluster key costs nothing."""
     if scores.projection is None:
         return _rank(scores.predictor.family, sizes)
@@ -206,7 +187,7 @@ def _parameters(sweeper: Sweeper, scores: Scores, sizes: Sizes) -> float:
     return count
 
 
-def _doubts(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
+def _warnings(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
     notes = [
         f"{name} has only {count} clusters. With fewer than {FEW_CLUSTERS}, clustered "
         "standard errors tend to be too small."
@@ -215,7 +196,7 @@ def _doubts(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
     ]
     if len(counts) > 1 and len(matrix) and np.isfinite(matrix).all():
         scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-300
-        if np.linalg.eigvalsh(matrix / scale / scale[:, None])[0] < -1e-8:
+        if np.linalg.eigvalsh(matrix / scale / scale[:, None])[0] < -_ROUNDING:
             notes.append(
                 "The multi-way clustered covariance is not positive semi-definite, so "
                 "some variances may be negative, and their standard errors NaN. "

@@ -1,51 +1,27 @@
-"""The one Newton loop: step, check, search.
-
-A fit stops on sums over all the rows, by two tests that have no units. The size of a
-step, in standard errors, bounds every coefficient's move, and the error after it is
-that size times the step's own relative error. Its drift, the greatest relative change in
-any row's curvature, bounds both that error and the change in the standard errors.
-"""
+"""The one Newton loop: find a step, test it, and search along it."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.errors import ConvergenceError
-from fastglm.passes.objective import Objective, Point
-from fastglm.passes.sweep import Job
-from fastglm.solve.regulariser import NO_PENALTY, Regulariser
+from fastglm.families import Family
+from fastglm.passes.objective import Point
+from fastglm.passes.sweep import Job, Sweeper
+from fastglm.solve.line_search import LARGE_DRIFT, ROUNDING_DRIFT, line_search
+from fastglm.solve.steps import Step, StepSolver
 
 MOST_STEPS = 200
-MOST_HALVINGS = 40
-# A step that changes no row's curvature by more than this is rounding.
-ROUNDING = 1e-12
-# The relative error that rounding may leave in a step.
-SOLVING_ERROR = 1e-8
-
-
-class Tolerance(NamedTuple):
-    """The error allowed in a coefficient, in standard errors, and the drift allowed."""
-
-    error: float
-    drift: float
-
-
-class Step(NamedTuple):
-    """A Newton step, with its squared length in the Hessian's norm.
-
-    `change` is what it should add to the loss, and `doubt` is its relative error from an
-    inexact Hessian or an inexact solution. `stuck` says that it left out directions in
-    which the Hessian has no curvature.
-    """
-
-    delta: np.ndarray
-    squared: float
-    change: float
-    doubt: float = 0.0
-    stuck: bool = False
+# Without a pilot, a drift costs a pass. That is spent only on a decrement below this,
+# or on a step that has shrunk to rounding beside the longest, as in a perfect fit.
+_SMALL_DECREMENT, _SHRUNK_TO_ROUNDING = 0.1, 1e-12
+# Newton's squared steps shrink far faster than this near an optimum. Along a direction
+# of recession they shrink by about `1 / e`.
+_SLOW_SHRINKING = 0.09
+# A step below this share of the largest parameter is as exact as its gradient.
+_TINY_STEP = 1e-10
 
 
 class Solution(NamedTuple):
@@ -57,126 +33,106 @@ class Solution(NamedTuple):
     step: Step
 
 
-@dataclass
-class Method:
-    """A way to find Newton steps for an objective and its penalty."""
-
-    objective: Objective
-    tolerance: Tolerance
-    penalty: Regulariser = NO_PENALTY
-
-    def evaluate(self, b: np.ndarray) -> Job[Point]:
-        """The sums at `b` that the next step needs."""
-        raise NotImplementedError
-
-    def step(self, point: Point) -> Job[Step]:
-        """The step from a point."""
-        raise NotImplementedError
-
-    def drift(self, point: Point, step: Step, size: float) -> Job[float]:
-        """The step's drift. Where that cannot end the fit, a lower bound may do, or NaN."""
-        if size * step.doubt > self.tolerance.error / 2:
-            return 0.0 if self.objective.family.quadratic else math.nan
-        return (yield from self.objective.drift(point.b, step.delta))
-
-    def final(self, point: Point) -> bool:
-        """Whether the point has all that a finished fit needs."""
-        return True
-
-    def propose(
-        self, point: Point, step: Step, size: float, drift: float
-    ) -> np.ndarray:
-        """Where to go next."""
-        return point.b + step.delta
-
-    def ends(self, step: Step, size: float, drift: float) -> bool:
-        """Whether the step meets the tolerance."""
-        error = size * (drift + step.doubt + SOLVING_ERROR)
-        return drift <= self.tolerance.drift and error <= self.tolerance.error / 2
-
-
-Watch = Callable[[Point, Step, float, float], Job[None]]
+def first_valid(solver: StepSolver, starts: Iterable[np.ndarray]) -> Job[Point]:
+    """The sums at the first start that gives every row a valid mean."""
+    for start in starts:
+        point = yield from solver.evaluate(start)
+        if point.valid:
+            return point
+    raise ConvergenceError(
+        "No starting values give every row a valid mean under the "
+        f"{solver.objective.family.link} link. Add an intercept, check the offset, "
+        "or try another link."
+    )
 
 
 def newton(
-    method: Method,
+    solver: StepSolver,
     starts: Iterable[np.ndarray],
-    watch: Watch | None = None,
-    remember: Callable[[np.ndarray], None] | None = None,
+    pilot: Sweeper | None = None,
+    on_crawl: Callable[[Point, Step], Job[None]] | None = None,
+    on_move: Callable[[np.ndarray], None] | None = None,
     steps: int = MOST_STEPS,
 ) -> Job[Solution]:
-    """Minimise from the first valid start.
+    """Minimise from the first valid start, until the solver's rule is met.
 
-    `watch` sees each step that does not end the fit, and `remember` each new point.
+    The `pilot` shows cheaply when a step's drift is still too large. `on_crawl` is run
+    when steps gain little yet keep moving some rows, as they do under separation.
+    `on_move` is told of each point before it is tried.
     """
-    for start in starts:
-        point = yield from method.evaluate(start)
-        if point.valid:
-            break
-    else:
-        raise ConvergenceError(
-            "No starting values give every row a valid mean under the "
-            f"{method.objective.family.link} link. Add an intercept, check the offset, "
-            "or try another link."
-        )
-    before = math.inf
+    point = yield from first_valid(solver, starts)
+    objective, rule = solver.objective, solver.rule
+    before, longest = math.inf, 0.0
     for _ in range(steps):
-        step = yield from method.step(point)
-        size = math.sqrt(step.squared / method.objective.dispersion(point, step.change))
-        drift = yield from method.drift(point, step, size)
-        # A perfect fit has no standard errors to measure by, and ends in rounding.
-        tiny = np.abs(step.delta).max(initial=0) <= 1e-10 * np.abs(point.b).max(
-            initial=0
+        step = yield from solver.step(point)
+        solution = Solution(point.b + step.delta, point.loss + step.change, point, step)
+        decrement = math.sqrt(step.squared / objective.dispersion(point, step.change))
+        longest = max(longest, step.squared)
+        slow = step.squared > _SLOW_SHRINKING * before
+        crawling = slow and min(decrement, step.squared) < 1
+        worn_out = step.squared <= _SHRUNK_TO_ROUNDING * longest
+        drift = yield from _drift(
+            solver, point, step, decrement, pilot, crawling or worn_out
         )
-        stalled = (
-            drift <= ROUNDING and step.squared > before / 4 and (tiny or not step.doubt)
-        )
-        before = step.squared
-        if method.final(point) and (stalled or method.ends(step, size, drift)):
-            if not (step.stuck and watch):
-                return Solution(
-                    point.b + step.delta, point.loss + step.change, point, step
-                )
-            yield from watch(point, step, 0.0, math.inf)
-            break
-        if watch:
-            yield from watch(point, step, size, drift)
-        target = method.propose(point, step, size, drift)
-        if remember:
-            remember(target)
-        point = yield from _search(method, point, target - point.b, step, drift)
-    raise _failure(method)
-
-
-def _search(
-    method: Method, point: Point, delta: np.ndarray, step: Step, drift: float
-) -> Job[Point]:
-    """Go by `delta` or, where that raises the loss, by a shrinking share of the step."""
-    penalty, rest = method.penalty, method.penalty.value(point.b)
-    value, share = point.loss + rest, 1.0
-    for _ in range(MOST_HALVINGS):
-        trial = yield from method.evaluate(point.b + delta)
-        added = penalty.value(trial.b) - rest
-        rise = trial.loss + added - point.loss if trial.valid else math.inf
-        # Near the optimum the loss is all rounding, but its slopes still tell the change.
-        by_slopes = (point.gradient + trial.gradient) @ delta / 2 + added
-        near = drift <= 1e-6 or rise <= 1e-7 * abs(value)
-        if trial.valid and (
-            rise <= 1e-13 * abs(value)
-            or (near and by_slopes <= 0)
-            or (drift <= ROUNDING and not step.doubt)
+        if rule.is_met(step, decrement, drift) or (
+            slow and _rounding(point, step, drift)
         ):
-            return trial
-        fall = share * step.squared  # the minimum of the parabola, within bounds
-        share *= min(max(fall / (2 * (rise + fall)), 0.1), 0.5) if trial.valid else 0.3
-        delta = share * step.delta
-        if share < 1e-10 and not trial.valid:
+            return solution
+        if on_crawl and ((crawling and drift > LARGE_DRIFT) or step.singular):
+            yield from on_crawl(point, step)
+        target = solver.propose(point, step, drift)
+        if on_move:
+            on_move(target)
+        reached = yield from line_search(solver, point, step, target, drift)
+        if reached is None:
             break
-    raise _failure(method)
+        gain = solver.value(point) - solver.value(reached)
+        if rule.proposes and gain < solver.negligible(reached):
+            return Solution(reached.b, reached.loss, reached, step)
+        point, before = reached, step.squared
+    raise _failure(objective.family)
 
 
-def _failure(method: Method) -> ConvergenceError:
-    family = method.objective.family
+def _drift(
+    solver: StepSolver,
+    point: Point,
+    step: Step,
+    decrement: float,
+    pilot: Sweeper | None,
+    wanted: bool,
+) -> Job[float]:
+    """The step's drift on all rows, if it may end the fit or is `wanted` anyway.
+
+    Otherwise a lower bound from the pilot, or NaN. A pass is the last resort: often the
+    columns' ranges already prove that no row can move far.
+    """
+    objective, rule = solver.objective, solver.rule
+    if objective.family.quadratic:
+        return 0.0
+    bound = objective.drift_bound(point.sums.get("bounds"), step.delta)
+    if rule.is_met(step, decrement, bound):
+        return bound
+    if not (wanted or rule.is_met(step, decrement, 0.0)) and step.relative_error:
+        return math.nan
+    least, may_end = math.nan, decrement < _SMALL_DECREMENT
+    if pilot:
+        least = pilot.run(objective.drift(point.b, step.delta))
+        may_end = rule.is_met(step, decrement, least)
+        if rule.proposes or least > LARGE_DRIFT:
+            return least
+    if may_end or wanted:
+        return (yield from objective.drift(point.b, step.delta))
+    return least
+
+
+def _rounding(point: Point, step: Step, drift: float) -> bool:
+    """Whether a step is only rounding. A perfect fit has no standard errors, and ends so."""
+    largest = np.abs(point.b).max(initial=0)
+    tiny = np.abs(step.delta).max(initial=0) <= _TINY_STEP * largest
+    return drift <= ROUNDING_DRIFT and (tiny or not step.relative_error)
+
+
+def _failure(family: Family) -> ConvergenceError:
     cause = (
         "The data may be separated, or the columns nearly collinear. Simplify the model, "
         "or add a small penalty."

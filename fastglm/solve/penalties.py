@@ -11,7 +11,8 @@ import numpy as np
 
 from fastglm.design.formula import Formula
 from fastglm.errors import ArgumentError, suggestion
-from fastglm.solve.regulariser import Group, Regulariser
+from fastglm.solve.coordinate_descent import Group
+from fastglm.solve.penalty_function import PenaltyFunction, diagonal_matrix
 
 
 def _check(name: str, value: object, most: float = math.inf) -> None:
@@ -59,10 +60,14 @@ class Penalty:
 
     def __str__(self) -> str:
         parts = [f"{self.alpha:.6g}"]
-        parts += [f"{self.lasso_share:g}"] * isinstance(self, ElasticNet)
-        parts += ["standardize=True"] * self.standardize
-        parts += [f"free={list(self.free)}"] * bool(self.free)
-        parts += [f"weights={dict(self.weights)}"] * bool(self.weights)
+        if isinstance(self, ElasticNet):
+            parts.append(f"{self.lasso_share:g}")
+        if self.standardize:
+            parts.append("standardize=True")
+        if self.free:
+            parts.append(f"free={list(self.free)}")
+        if self.weights:
+            parts.append(f"weights={dict(self.weights)}")
         return f"{self.name}({', '.join(parts)})"
 
     @property
@@ -85,20 +90,21 @@ class Penalty:
                 )
         return out
 
-    def regulariser(
+    def function(
         self,
         strength: np.ndarray,
         units: np.ndarray,
         terms: np.ndarray,
         predictors: int,
-    ) -> Regulariser:
+    ) -> PenaltyFunction:
         """The penalty on parameters, given each one's multiplier of alpha, unit and term."""
         l1, l2 = (
             self.alpha * share * strength
             for share in (self.lasso_share, 1 - self.lasso_share)
         )
-        return Regulariser(
-            l1 * units if l1.any() else None, l2 * units**2 if l2.any() else None
+        return PenaltyFunction(
+            diagonal_matrix(l2 * units**2) if l2.any() else None,
+            l1 * units if l1.any() else None,
         )
 
 
@@ -152,13 +158,13 @@ class GroupLasso(Penalty):
 
     name: ClassVar[str] = "group_lasso"
 
-    def regulariser(
+    def function(
         self,
         strength: np.ndarray,
         units: np.ndarray,
         terms: np.ndarray,
         predictors: int,
-    ) -> Regulariser:
+    ) -> PenaltyFunction:
         """A group for each term. That of a single parameter is a lasso."""
         l1, groups = np.zeros(len(terms)), []
         order = np.argsort(terms, kind="stable")
@@ -171,7 +177,7 @@ class GroupLasso(Penalty):
                 groups.append(Group(members, weights))
             else:
                 l1[members] = weights
-        return Regulariser(l1, None, tuple(groups))
+        return PenaltyFunction(None, l1, tuple(groups))
 
 
 PENALTIES = {kind.name: kind for kind in (Ridge, Lasso, ElasticNet, GroupLasso)}

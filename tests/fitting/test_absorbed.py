@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import fastglm
-from fastglm.engine import spill
+from fastglm import spill
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
 RESPONSES = {
@@ -303,9 +303,9 @@ def test_streamed_blocks_wait_in_private_files_that_go_afterwards(
     frame.to_parquet(tmp_path / "panel.parquet", row_group_size=8_000)
     read = spill.SpillFile.__iter__
 
-    def watched(shelf):
+    def watched(file):
         seen.add((len(spill._filling), *scratch.iterdir()))
-        return read(shelf)
+        return read(file)
 
     monkeypatch.setattr(spill.SpillFile, "__iter__", watched)
     options = {"family": "poisson", "cluster": "town"}
@@ -317,7 +317,7 @@ def test_streamed_blocks_wait_in_private_files_that_go_afterwards(
             fastglm.fit(formula, data, memory="1MB", max_passes=4, **options)
         assert not spill._filling, caught
     assert seen == {(1,)}  # one open file, which has no name
-    assert model.reads == 2
+    assert model.reads == 1
     rows = frame[frame.firm != 7]
     plain = fastglm.fit("count ~ x + kind + C(firm) + C(year)", rows, **options)
     assert_same_slopes(model, plain.coef, plain.std_errors)

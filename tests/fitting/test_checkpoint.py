@@ -65,5 +65,5 @@ def test_another_kind_of_file_is_never_overwritten(data):
 
 
 def test_a_missing_folder_is_refused_at_once(tmp_path):
-    with pytest.raises(fastglm.DataError, match="folder that exists"):
+    with pytest.raises(fastglm.DataError, match="folder does not exist"):
         fastglm.fit("y ~ x", "nowhere", checkpoint=tmp_path / "no" / "file")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import fastglm
-from fastglm.fitting import penalised
+from fastglm.fitting import problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
 
@@ -23,7 +23,7 @@ def rows():
 @pytest.fixture(params=["narrow", "wide"])
 def width(request, monkeypatch):
     if request.param == "wide":
-        monkeypatch.setattr(penalised, "MOST_NARROW", 0)
+        monkeypatch.setattr(problem, "MOST_NARROW", 0)
 
 
 def test_a_ridge_does_not_remember_an_unbalanced_start(rows, width):
@@ -42,7 +42,7 @@ def test_a_free_level_without_events_is_separated_under_a_penalty(rows, width):
     rest = rows[rows.g != "b"]
     same = fastglm.Lasso(0.05 * len(rows) / len(rest), free=["g"])
     limit = fastglm.fit("y ~ x + g", rest, family="poisson", penalty=same)
-    assert model.separated == ["g[b]"]
+    assert model.separated == ["g[T.b]"]
     np.testing.assert_allclose(model.predict(rest), limit.predict(rest), rtol=1e-4)
     assert model.predict(rows[rows.g == "b"]).max() < 1e-30
 

@@ -19,7 +19,6 @@ DATA = frame(200)
         ("y ~ x", {"sample_weight": DATA.w}, "Use weights='column'"),
         ("y ~ x", {"cov": "HC3"}, "'HC0' or 'HC1'"),
         ("y ~ x", {"missing": "raise"}, "'drop' or 'error'"),
-        ("y ~ C(g, Treatment('b'))", {}, "ref='b'"),
         ("g ~ x", {}, "binomial or multinomial"),
         (DATA, {}, "formula comes first"),
     ],

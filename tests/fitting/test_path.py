@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import fastglm
-from fastglm.fitting import penalised
+from fastglm.fitting import problem
 
 FORMULA = "y ~ x + z + g"
 
@@ -34,7 +34,7 @@ SMALL = sample(500)
 @pytest.fixture(params=["narrow", "wide"])
 def solver(request, monkeypatch):
     if request.param == "wide":
-        monkeypatch.setattr(penalised, "MOST_NARROW", 0)
+        monkeypatch.setattr(problem, "MOST_NARROW", 0)
 
 
 @pytest.fixture(scope="module")

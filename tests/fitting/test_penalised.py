@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import fastglm
 from fastglm import ElasticNet, GroupLasso, Lasso, Ridge
-from fastglm.fitting import penalised
+from fastglm.fitting import problem
 
 TERMS = "x + big + noise + region + city + x:region"
 # Each row's loss from its response, its linear predictors and the fitted family.
@@ -83,7 +83,7 @@ SMALL = sample(600)
 def column(frame, name):
     out = np.ones(len(frame))
     for part in name.split(":") if name != "Intercept" else ():
-        variable, _, level = part.rstrip("]").partition("[")
+        variable, _, level = part.rstrip("]").replace("[T.", "[").partition("[")
         out = out * (frame[variable] == level if level else frame[variable]).to_numpy()
     return out
 
@@ -133,7 +133,7 @@ def fit(frame, family, penalty, terms=TERMS, **options):
 @pytest.fixture(params=["narrow", "wide"])
 def solver(request, monkeypatch):
     if request.param == "wide":
-        monkeypatch.setattr(penalised, "MOST_NARROW", 0)
+        monkeypatch.setattr(problem, "MOST_NARROW", 0)
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ def test_the_optimum_is_that_of_all_rows(solver, lake, family, memory, penalty):
 @pytest.mark.parametrize("family", ["binomial", "multinomial"])
 def test_wide_and_narrow_solvers_agree(monkeypatch, family, penalty):
     narrow = fit(SMALL, family, penalty)
-    monkeypatch.setattr(penalised, "MOST_NARROW", 0)
+    monkeypatch.setattr(problem, "MOST_NARROW", 0)
     wide = fit(SMALL, family, penalty)
     np.testing.assert_allclose(wide.predict(SMALL), narrow.predict(SMALL), atol=1e-4)
     assert wide.deviance == pytest.approx(narrow.deviance, rel=1e-5)
@@ -177,7 +177,7 @@ def test_wide_and_narrow_solvers_agree(monkeypatch, family, penalty):
 def test_thousands_of_cities_nested_in_regions(penalty):
     frame = sample(5_000, 2_000)
     model = fit(frame, "poisson", penalty, "x + region + city")
-    assert len(model.coef) > penalised.MOST_NARROW
+    assert len(model.coef) > problem.MOST_NARROW
     assert_optimal(model, frame, "poisson", penalty)
 
 

@@ -21,8 +21,9 @@ def test_it_skips_exactly_the_later_copies_in_any_units(size, seed, share):
     assert (factor.kept == ~copies).all()
     inverse = (factor.inverse() * np.outer(units, units))[kept]
     np.testing.assert_allclose(inverse, np.linalg.inv((x.T @ x)[kept]), atol=1e-9)
-    for j in np.flatnonzero(copies):
-        left = x @ (factor.remainder(j) * units / units[j])
+    skipped = np.flatnonzero(copies)
+    for j, remainder in zip(skipped, factor.remainders(skipped)):
+        left = x @ (remainder * units / units[j])
         np.testing.assert_allclose(left, 0, atol=1e-9)
 
 

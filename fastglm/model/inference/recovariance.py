@@ -11,36 +11,34 @@ import numpy as np
 
 from fastglm.design.layout import named_keys
 from fastglm.design.rows import Rows, concatenate
-from fastglm.engine import Engine, Scan
+from fastglm.engine import BatchReader, Engine, Scan, VariableStore
 from fastglm.errors import DataError, FitWarning
 from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
-from fastglm.passes.derivatives import Derivatives, Totals
+from fastglm.passes.derivatives import Derivatives
+from fastglm.passes.likelihood import LikelihoodConstants
 from fastglm.passes.objective import Objective
-from fastglm.passes.structure import Unmoved
+from fastglm.passes.recession import NotSeparated
 from fastglm.passes.sweep import Sweeper, ask, together
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.covariance import (
     Bread,
-    Sizes,
-    absorbed_places,
+    SampleSizes,
     check_kind,
     covariance,
-    partial_out,
+    information_at,
 )
 from fastglm.sources import Batch
 
 _SAMPLE_ROWS = 50_000
+# The same rows give the same deviance to within this share of it, or to within the
+# second share of the null deviance where the fit is perfect.
+_SAME_DEVIANCE, _PERFECT_FIT = 1e-6, 1e-20
 
 
 def _rows(scorer: Scorer, batch: Batch) -> Rows:
-    rows, predictor = scorer.match(batch).rows, scorer.predictor
-    for limit in predictor.limits if scorer.design.absorbed else ():
-        rows = (
-            Unmoved(scorer.design, predictor.basis, limit)(rows) if len(rows) else rows
-        )
-    return rows
+    return scorer.match(batch).rows
 
 
 def _with_sample(scorer: Scorer, batch: Batch) -> tuple[Rows, Rows | None]:
@@ -70,47 +68,54 @@ def with_cov(
         state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)
     )
     predictor, statistics = state.predictor, state.statistics
-    family, free = predictor.family, before.indices
+    family, absorbed = predictor.family, state.design.absorbed
+    effects, mask = np.zeros(0, int), None
+    if absorbed:
+        levels = np.concatenate([np.r_[effect.span] for effect in absorbed])
+        present = levels[~np.isnan(predictor.coefficients[0, levels])]
+        effects = np.r_[0, present, predictor.width + np.arange(family.auxiliary)]
+        if predictor.limits:
+            mask = NotSeparated(predictor.basis, predictor.limits)
+    predictor = replace(predictor, coefficients=np.nan_to_num(predictor.coefficients))
     with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, inputs=inputs)
-        design, scan = replace(state.design, layout=scorer.layout), Scan(engine, source)
-        read = partial(_with_sample, scorer), partial(_rows, scorer)
-        sample = scan.load(*read, _some, scorer.layout.row_bytes, "Reading")
-        if not sample:
+        scorer = replace(scorer, null_space=state.null_space[:0])
+        reader = BatchReader(
+            partial(_with_sample, scorer), partial(_rows, scorer), _some
+        )
+        store = VariableStore(Scan(engine, source), reader, "Reading", bool(absorbed))
+        if not store.summary:
             raise DataError(f"{source.name} has none of the rows that were fitted.")
-        if design.absorbed:
-            scan.spill()
-            lost = np.setdiff1d(design.columns.indices, free)
-            free = absorbed_places(
-                design, family, ~np.isnan(predictor.coefficients[0]), lost
-            )
-        limits = () if design.absorbed else predictor.limits
+        design = replace(state.design, layout=scorer.layout)
+        sweeper, fitted = Sweeper(store, design, family, mask), state.family
+        given = replace(predictor, family=fitted, auxiliary=np.zeros(0))
+        constants, sums = sweeper.run(
+            together(ask(LikelihoodConstants(fitted)), ask(Derivatives(given)))
+        )
+        _check_rows(
+            state, 2 * sums.get("loss", 0), constants.get("nobs", 0), source.name
+        )
+        every = np.r_[predictor.coefficients.ravel(), predictor.auxiliary]
         objective = Objective(
-            family, predictor.basis, design.width, free, statistics.df_resid, limits
+            design,
+            family,
+            predictor.basis,
+            design.width,
+            np.arange(len(every)),
+            statistics.df_resid,
+            predictor.limits,
         )
-        b, sweeper = (
-            objective.parameters(predictor.coefficients, predictor.auxiliary),
-            Sweeper(scan, design, family),
+        information = sweeper.run(
+            information_at(objective, every, before.indices, effects)
         )
-        job = objective.outline(b) if design.absorbed else objective.at(b, True)
-        fitted = family.fitted(predictor.auxiliary)
-        given = replace(predictor, family=fitted, auxiliary=np.zeros(0), limits=limits)
-        given = replace(given, coefficients=objective.predictor(b).coefficients)
-        point, totals, sums = sweeper.run(
-            together(job, ask(Totals(fitted)), ask(Derivatives(given)))
-        )
-        _check_rows(state, 2 * sums["loss"], totals["nobs"], source.name)
-        if design.absorbed:
-            bread, _ = sweeper.run(partial_out(design, objective, point))
-        else:
-            bread = Bread(objective.free, factorise(point.expected).inverse())
-        sizes = Sizes(
+        bread = Bread.of(information, factorise(information.matrix))
+        sizes = SampleSizes(
             source.rows or int(statistics.nobs),
             statistics.nobs,
             statistics.df_resid,
             statistics.dispersion,
         )
-        found = covariance(sweeper, objective.predictor(b), bread, kind, sizes, sample)
+        found = covariance(sweeper, predictor, bread, kind, sizes, store.summary)
     for note in found.warnings:
         warnings.warn(note, FitWarning, stacklevel=3)
     return replace(state, covariance=found)
@@ -118,9 +123,8 @@ def with_cov(
 
 def _check_rows(state: State, deviance: float, nobs: float, name: str) -> None:
     statistics = state.statistics
-    slack = 1e-6 * (abs(statistics.deviance) + statistics.dispersion) + 1e-20 * abs(
-        statistics.null_deviance
-    )
+    slack = _SAME_DEVIANCE * (abs(statistics.deviance) + statistics.dispersion)
+    slack += _PERFECT_FIT * abs(statistics.null_deviance)
     same = abs(deviance - statistics.deviance) <= slack
     if not (same and math.isclose(nobs, statistics.nobs)):
         raise DataError(

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastglm.solve.conjugate import conjugate_gradients
+from fastglm.solve.conjugate_gradients import conjugate_gradients
 
 
 @given(st.integers(0, 10**6), st.integers(2, 30), st.booleans())

@@ -1,0 +1,116 @@
+"""The measures of a fit: its deviances, likelihood and dispersion."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.design.basis import Basis
+from fastglm.errors import ConvergenceError
+from fastglm.families import Family
+from fastglm.fitting.checkpoint import Checkpoint
+from fastglm.fitting.model_frame import ModelFrame
+from fastglm.fitting.problem import Problem
+from fastglm.fitting.result import FitResult
+from fastglm.fitting.starting import Start, cold_starts
+from fastglm.model.state import Statistics
+from fastglm.passes.derivatives import Derivatives
+from fastglm.passes.likelihood import LikelihoodConstants, RoundedLoglik
+from fastglm.passes.objective import Objective
+from fastglm.passes.sweep import Job, RowMask, Sums, ask, masked, together
+from fastglm.solve.newton import newton
+from fastglm.solve.newton_cholesky import NewtonCholesky
+from fastglm.solve.penalty_function import NO_PENALTY
+from fastglm.solve.steps import StoppingRule
+
+# Only the null model's deviance is wanted. Its error is below this drift's share of the
+# last step's gain.
+_NULL_RULE = StoppingRule(10.0, 2e-3)
+_NULL_STEPS = 60
+
+
+class Baseline(NamedTuple):
+    """What a fit is measured against: the likelihood's constants, and the null deviance."""
+
+    constants: Sums
+    null_deviance: float
+
+
+def baseline(
+    frame: ModelFrame, family: Family, mask: RowMask | None, checkpoint: Checkpoint
+) -> Job[Baseline]:
+    """The baseline of a family without auxiliary parameters, on the rows in use."""
+    null = _null_deviance(Problem(frame, family, _NULL_RULE, mask=mask), checkpoint)
+    found = yield from masked(together(ask(LikelihoodConstants(family)), null), mask)
+    return Baseline(*found)
+
+
+def _null_deviance(problem: Problem, checkpoint: Checkpoint) -> Job[float]:
+    """The deviance of the intercept, if there is one, and the offset."""
+    design, family, frame = problem.design, problem.family, problem.frame
+    free = np.arange(family.predictors if design.constant else 0)
+    objective = Objective(
+        design, family, Basis(np.zeros(0)), 1, free, frame.survey.nobs
+    )
+    if not len(free):
+        return 2 * (yield from objective.at(np.zeros(0))).loss
+    if design.layout.labelled and not (design.formula.offsets or problem.mask):
+        weights = design.factors[-1].exposure  # each class is fitted by its share
+        return -2 * float(weights @ np.log(weights / weights.sum()))
+    pilot = replace(problem, mask=None).pilot
+    starts = frame.sample.run(cold_starts(objective))
+    if earlier := checkpoint.start("null"):
+        starts.insert(0, earlier.parameters(objective, starts[0]))
+
+    def remember(b: np.ndarray) -> None:
+        checkpoint.save("null", Start.at(objective.predictor(b)))
+
+    solver = NewtonCholesky(objective, NO_PENALTY, _NULL_RULE, pilot)
+    try:
+        job = newton(solver, starts, pilot, on_move=remember, steps=_NULL_STEPS)
+        return 2 * (yield from job).loss
+    except ConvergenceError:  # a constant response, whose mean is on the boundary
+        y = design.layout.outcome(frame.pilot, family).y
+        return 0.0 if (y == y[:, :1]).all() else math.nan
+
+
+def statistics(
+    frame: ModelFrame,
+    result: FitResult,
+    against: Baseline | None,
+    checkpoint: Checkpoint,
+) -> Job[Statistics]:
+    """The measures of a fit, given the baseline of its fitted family if that is known."""
+    predictor, estimated = result.predictor, frame.family.auxiliary
+    family, loss = predictor.family.fitted(predictor.auxiliary), result.loss
+    predictor = replace(predictor, coefficients=np.nan_to_num(predictor.coefficients))
+    if predictor.family.auxiliary:  # its loss was no deviance
+        predictor = replace(predictor, family=family, auxiliary=np.zeros(0))
+        sums, against = yield from together(
+            masked(ask(Derivatives(predictor)), result.mask),
+            baseline(frame, family, result.mask, checkpoint),
+        )
+        loss = sums["loss"]
+    if against is None:
+        against = yield from baseline(frame, family, result.mask, checkpoint)
+    nobs, least = against.constants["nobs"], 0.0 if family.saturates else -math.inf
+    deviance = max(2 * loss, least)
+    responses = family.predictors - family.symmetric
+    residual = nobs * responses - result.rank - estimated * family.counts_auxiliary
+    pearson = max(result.pearson, 0) / residual if residual > 0 else math.nan
+    loglik = family.loglik(deviance, against.constants["constants"], nobs)
+    if math.isnan(loglik) and family.rounded_loglik and not frame.design.every_level:
+        loglik = (yield from masked(ask(RoundedLoglik(predictor)), result.mask))[
+            "loglik"
+        ]
+    return Statistics(
+        nobs,
+        residual,
+        result.rank + estimated + family.estimates_dispersion,
+        deviance,
+        max(against.null_deviance, least),
+        loglik,
+        pearson if family.estimates_dispersion else 1.0,
+        pearson,
+    )

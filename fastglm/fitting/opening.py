@@ -1,0 +1,64 @@
+"""The model frame of a fit, within the limits on a model's size."""
+
+from typing import Any
+
+import numpy as np
+
+from fastglm.design.formula import requested_columns
+from fastglm.engine import Engine
+from fastglm.engine.process import one_blas_thread
+from fastglm.errors import FormulaError
+from fastglm.fitting.model_frame import ModelFrame, model_frame
+from fastglm.fitting.options import FitOptions
+
+# Coefficients of a fit that forms their Hessian, and of one that does not.
+MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
+# Coefficients from which BLAS starts threads, and from which their Hessian needs them.
+_SEVERAL_BLAS_THREADS, _WORTH_BLAS_THREADS = 32, 2_000
+
+
+def open_frame(options: FitOptions, data: Any, engine: Engine) -> ModelFrame:
+    """Read the data once, refuse a model that is too large, and set up the passes."""
+    formula, penalty = options.inputs.formula, options.penalty
+    most = MOST_PENALISED if penalty else MOST_COEFFICIENTS
+    _check_size(requested_columns(formula), most)
+    free = (
+        np.flatnonzero(penalty.term_weights(formula)[:-1] == 0).tolist()
+        if penalty
+        else []
+    )
+    frame = model_frame(
+        options.inputs,
+        data,
+        engine,
+        most_levels=most,
+        refuse_missing=options.refuse_missing,
+        largest=options.largest,
+        every_level=penalty is not None,
+        free_terms=tuple(free),
+    )
+    design, predictors = frame.design, frame.family.predictors
+    absorbed = sum(effect.size for effect in design.absorbed)
+    references = sum(bool(product.factors) for product in design.products)
+    _check_size((design.width - references - absorbed) * predictors, most)
+    size = design.width * predictors
+    if (size >= _SEVERAL_BLAS_THREADS or not frame.complete) and (
+        size < _WORTH_BLAS_THREADS or absorbed or penalty
+    ):
+        engine.cleanup.enter_context(one_blas_thread())
+    frame.rows.count.most = options.max_passes
+    return frame
+
+
+def _check_size(coefficients: int, most: int) -> None:
+    if coefficients > most:
+        advice = "Leave out its largest interactions."
+        if most == MOST_COEFFICIENTS:
+            advice = (
+                "Absorb its large factors (y ~ x | g), pool their rare levels with "
+                "C(g, min_count=50), or add a penalty."
+            )
+        raise FormulaError(
+            f"The model has about {coefficients:,} coefficients, and the limit is "
+            f"{most:,}. {advice}"
+        )

@@ -1,0 +1,188 @@
+"""The search for one objective's optimum: which step solver, and from where."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from fastglm.errors import ConvergenceError
+from fastglm.fitting.pilot import fit_pilot, rows_per_pilot_row, with_influential_rows
+from fastglm.fitting.problem import Problem
+from fastglm.fitting.starting import Start, cold_starts
+from fastglm.passes.objective import Objective
+from fastglm.passes.sweep import Job, Sweeper, at_most, together
+from fastglm.solve.newton import Solution, newton
+from fastglm.solve.newton_cg import NewtonCG
+from fastglm.solve.newton_cholesky import NewtonCholesky, QuasiNewton
+from fastglm.solve.null_space import (
+    NullSpaceProjection,
+    disconnected,
+    overlaps,
+    whole_factors,
+)
+from fastglm.solve.penalty_function import PenaltyFunction
+from fastglm.solve.separation import SeparationDetector
+from fastglm.solve.steps import StepSolver, StoppingRule
+from fastglm.solve.working_set import WorkingSet
+
+# From a good pilot a fit takes two or three Hessians, and perhaps a pass for the drift.
+# One that needs more has been misled by rows that the pilot lacks.
+_PASSES_FROM_PILOT = 4
+# Gradient passes stand in for exact Hessians only while this many are likely to do.
+_MOST_GRADIENT_PASSES = 9
+# The pilot's start, and shares of the way to it for when some row's mean is invalid there.
+_SHARES = (1, 0.8, 0.4)
+
+
+@dataclass
+class Search:
+    """Minimises an objective plus its problem's penalty.
+
+    The `detector` is asked whenever the search crawls, and `remember` is told of each
+    point, for a checkpoint.
+    """
+
+    problem: Problem
+    objective: Objective
+    detector: SeparationDetector | None = None
+    remember: Callable[[Start], None] | None = None
+    _last_point: list[np.ndarray] = field(default_factory=list, init=False)
+
+    @cached_property
+    def penalty(self) -> PenaltyFunction:
+        """The penalty on the objective's free parameters."""
+        return self.problem.penalty_on(self.objective)
+
+    def run(self, start: Start | None) -> Job[Solution]:
+        """The optimum that the pilot, or else the start, leads to."""
+        problem, objective = self.problem, self.objective
+        cold = problem.sample.run(cold_starts(objective))
+        warm = [start.parameters(objective, cold[0])] if start else []
+        if start and start.hessian is not None:
+            guided = QuasiNewton(
+                objective, self.penalty, problem.rule, start.hessian, start.bounds
+            )
+            return (yield from self.newton(guided, warm + cold, problem.pilot))
+        trusted = bool(start and start.trusted)
+        if problem.narrow and problem.pilot:
+            return (yield from self._from_pilot(problem.pilot, warm, cold, trusted))
+        if warm and not trusted:
+            warm = problem.sample.run(self._lowest_first([*warm, cold[0]]))
+        solver = yield from self.exact_solver()
+        return (yield from self.newton(solver, warm + cold, problem.pilot))
+
+    def exact_solver(self) -> Job[StepSolver]:
+        """The step solver that suits the problem's width, and uses no pilot."""
+        problem, objective, penalty = self.problem, self.objective, self.penalty
+        if problem.narrow:
+            return NewtonCholesky(objective, penalty, problem.rule)
+        if not penalty.smooth:
+            return WorkingSet(objective, penalty, problem.rule)
+        projection = None
+        if penalty.quadratic is not None:
+            design = problem.design
+            components = yield from disconnected(whole_factors(design), problem.pilot)
+            projection = NullSpaceProjection(
+                overlaps(design, components), objective, penalty
+            )
+        return NewtonCG(objective, penalty, problem.rule, projection)
+
+    def newton(
+        self, solver: StepSolver, starts: Sequence[np.ndarray], pilot: Sweeper | None
+    ) -> Job[Solution]:
+        """Newton's loop, watched by a detector of its own."""
+        on_crawl = replace(self.detector).on_crawl if self.detector else None
+        return newton(solver, starts, pilot, on_crawl, self._moved)
+
+    def _moved(self, b: np.ndarray) -> None:
+        if np.isfinite(b).all():
+            self._last_point = [b]
+            if self.remember:
+                self.remember(Start.at(self.objective.predictor(b)))
+
+    def _lowest_first(self, points: list[np.ndarray]) -> Job[list[np.ndarray]]:
+        found = yield from together(*map(self.objective.at, points))
+        solver = StepSolver(self.objective, self.penalty, self.problem.rule)
+        return [point.b for point in sorted(found, key=solver.value)]
+
+    def _from_pilot(
+        self,
+        pilot: Sweeper,
+        warm: list[np.ndarray],
+        cold: list[np.ndarray],
+        trusted: bool,
+    ) -> Job[Solution]:
+        """Exact Newton steps from the pilot's optimum, each improved by the surrogate."""
+        frame, objective, penalty = self.problem.frame, self.objective, self.penalty
+        solver = NewtonCholesky(objective, penalty, self.problem.rule, pilot)
+        starts, best = warm, cold[0]
+        if not trusted and (
+            fitted := fit_pilot(frame, pilot, objective, penalty, cold)
+        ):
+            best = fitted.b
+            if not (warm and self._is_plausible(warm[0], fitted)):
+                starts = yield from self._approach(pilot, fitted)
+        if starts:
+            with suppress(ConvergenceError):
+                job = self.newton(solver, starts[:1], pilot)
+                return (yield from at_most(_PASSES_FROM_PILOT, job))
+        if objective.width > 1:
+            pilot = yield from with_influential_rows(frame, pilot, objective, best)
+            cold = pilot.run(cold_starts(objective))
+        if fitted := fit_pilot(frame, pilot, objective, penalty, cold):
+            best = fitted.b
+        nearer = [cold[0] + share * (best - cold[0]) for share in _SHARES]
+        starts = yield from self._lowest_first([*self._last_point, *nearer, *cold])
+        return (yield from self.newton(replace(solver, pilot=pilot), starts, pilot))
+
+    def _is_plausible(self, b: np.ndarray, fitted: Solution) -> bool:
+        """Whether a point fits the pilot about as well as the true optimum would.
+
+        That one's loss exceeds the pilot's best by the pilot's sampling noise.
+        """
+        objective, frame = self.objective, self.problem.frame
+        point = self.problem.sample.run(objective.at(b))
+        excess = (
+            point.loss
+            + self.penalty.value(b)
+            - fitted.loss
+            - self.penalty.value(fitted.b)
+        )
+        noise = rows_per_pilot_row(frame) * objective.dispersion(fitted.point)
+        return excess < (len(b) + 10) * noise
+
+    def _approach(self, pilot: Sweeper, fitted: Solution) -> Job[list[np.ndarray]]:
+        """The pilot's optimum or, where Hessians are dear, a point so near the true one
+        that a single exact Hessian ends the fit. Gradient passes get there.
+        """
+        objective, frame, rule = self.objective, self.problem.frame, self.problem.rule
+        if objective.family.quadratic or not len(fitted.b) or not frame.store.cached:
+            return [fitted.b]
+        # Each step by the pilot's Hessian leaves about this share of the distance.
+        contraction = min(2 * math.sqrt(len(fitted.b) / len(frame.pilot)), 0.9)
+        passes = 1 + math.log(rule.drift / 2) / math.log(contraction)
+        gradient, hessian = _costs(objective)
+        if passes > _MOST_GRADIENT_PASSES or passes * gradient > 2 * (
+            gradient + hessian
+        ):
+            return [fitted.b]
+        near = StoppingRule(math.inf, rule.drift / (1.5 * contraction), 0.0)
+        solver = QuasiNewton(objective, self.penalty, near, fitted.point.observed)
+        job = newton(solver, [fitted.b], pilot, on_move=self._moved)
+        try:
+            return [(yield from at_most(_MOST_GRADIENT_PASSES, job)).b]
+        except ConvergenceError:
+            return []
+
+
+def _costs(objective: Objective) -> tuple[float, float]:
+    """About the nanoseconds that a row takes in a gradient, and its Hessians on top."""
+    design, k = objective.design, objective.family.predictors
+    dense = design.leading if objective.width > 1 else 1
+    slots = sum(not p.dense for p in design.products) if objective.width > 1 else 0
+    gradient = 0.5 * dense + k * (0.3 * dense + slots + 8)
+    gram = dense**2 / 40 + 0.5 * dense + slots * (1 + dense / 5 + slots / 3)
+    return gradient, gram * k * (k + 1) / 2 * len(objective.curvatures)

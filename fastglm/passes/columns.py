@@ -1,0 +1,103 @@
+"""A design's columns: some of them on their own, and the bounds and moments of all."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastglm.design.matrix import Design
+from fastglm.kernels.block import Block, add_transposed
+from fastglm.kernels.columns import recode
+from fastglm.kernels.summaries import largest_deviations, weighted_moments
+
+
+class ColumnSubset:
+    """Makes a small block of the columns that the `parameters` belong to.
+
+    `indices` holds where each of those parameters stands among the small block's.
+    """
+
+    def __init__(self, design: Design, parameters: np.ndarray, predictors: int) -> None:
+        predictor, column = np.divmod(parameters, design.width)
+        is_coefficient = predictor < predictors
+        kept = np.union1d(column[is_coefficient], [0])
+        self.is_constant = len(kept) == 1
+        self._dense = kept[(kept > 0) & (kept < design.leading)] - 1
+        # One spare column at the end takes every sparse entry that is not wanted.
+        self.width = len(kept) + 1
+        self._table = np.full(design.width, len(kept), np.uint32)
+        self._table[kept] = np.arange(len(kept))
+        self._in_use = np.zeros(design.width, bool)
+        for product in design.products:
+            self._in_use[product.span] = (self._table[product.span] < len(kept)).any()
+        within = np.where(
+            is_coefficient, self._table[column], parameters - predictors * design.width
+        )
+        self.indices = np.minimum(predictor, predictors) * self.width + within
+
+    def apply(self, block: Block) -> Block:
+        """The small block."""
+        leading = 1 + len(self._dense)
+        table, window = self._table - np.uint32(leading), slice(block.start, block.stop)
+        slots = block.slots[self._in_use[block.slots[:, 1]]]
+        codes = np.empty((len(slots), block.stop), np.uint32)
+        for out, (row, start, _) in zip(codes, slots):
+            recode(block.codes[row, window], table[start:], out[window])
+        slots[:, 0], slots[:, 1] = np.arange(len(slots)), leading
+        dense, centre = block.dense[self._dense], block.centre[self._dense]
+        return block._replace(
+            dense=dense, centre=centre, codes=codes, slots=slots, width=self.width
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnBounds:
+    """The greatest absolute value in each dense column, and in each slot of sparse ones.
+
+    They bound how far a step can move any row's predictor, without a pass.
+    """
+
+    dense: np.ndarray
+    slots: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def of(cls, block: Block) -> "ColumnBounds":
+        """The bounds of one block."""
+        window = block.start, block.stop
+        dense = largest_deviations(block.numbers, block.dense, block.centre, *window)
+        slots, rows = np.ones(len(block.slots)), block.slots[:, 2]
+        if len(valued := rows[rows >= 0]):
+            centre = np.zeros(len(valued))
+            slots[rows >= 0] = largest_deviations(
+                block.numbers, valued, centre, *window
+            )
+        return cls(dense, slots, block.slots[:, 1])
+
+    def __add__(self, other: "ColumnBounds") -> "ColumnBounds":
+        dense = np.maximum(self.dense, other.dense)
+        return ColumnBounds(dense, np.maximum(self.slots, other.slots), self.starts)
+
+    def largest_move(self, design: Design, step: np.ndarray) -> float:
+        """At least what `LargestMove` would find for these coefficients."""
+        size = step.max(axis=0, initial=0) - step.min(axis=0, initial=0)
+        move = size[0] + size[1 : 1 + len(self.dense)] @ self.dense
+        for product in design.products:
+            own = (self.starts >= product.span.start) & (
+                self.starts < product.span.stop
+            )
+            if own.any():
+                move += self.slots[own].sum() * size[product.span].max()
+        return float(move)
+
+
+def add_moments(block: Block, weights: np.ndarray, out: np.ndarray) -> None:
+    """Add each column's weighted sum to `out[0]`, and that of its squares to `out[1]`."""
+    dense = block.numbers, block.dense, block.centre, block.start
+    out[:, 1 : 1 + len(block.dense)] += weighted_moments(*dense, weights)
+    sparse = block._replace(dense=block.dense[:0])
+    add_transposed(sparse, weights[None], out[:1])
+    if (block.slots[:, 2] >= 0).any():
+        window = slice(block.start, block.stop)
+        numbers, codes = block.numbers[:, window] ** 2, block.codes[:, window].copy()
+        sparse = sparse._replace(numbers=numbers, codes=codes, start=0, stop=block.rows)
+    add_transposed(sparse, weights[None], out[1:])

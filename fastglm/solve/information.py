@@ -1,0 +1,101 @@
+"""The information on some parameters, after eliminating effects that are too many to list.
+
+This is the one way to the rank check's `X'X` and to a sandwich's bread.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastglm.passes.cross_products import CrossProducts
+from fastglm.passes.sweep import Job, Sums, together
+from fastglm.solve.conjugate_gradients import Iterate, conjugate_gradients
+from fastglm.solve.preconditioner import Preconditioner
+
+# The relative rounding that a long sum of products may carry, with room to spare.
+SUMMING_ERROR = 1e-12
+# What the effects leave of a column is found to this relative error in its square.
+_ELIMINATION_ERROR = 1e-9
+# Where they leave almost nothing, this share of the column stands in for what is left.
+# The remainder is then exact enough to show that the column is aliased.
+_ALMOST_NOTHING = 1e-8
+
+
+class Information(NamedTuple):
+    """`X'WX` of the parameters at `indices`, less what the effects explain of them.
+
+    `noise` is the absolute error of each diagonal entry, and `total_weight` is the sum of
+    `W`. With effects, each row of `projection` mixes the parameters into what the effects
+    leave of one column.
+    """
+
+    indices: np.ndarray
+    matrix: np.ndarray
+    noise: np.ndarray
+    total_weight: float
+    projection: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, indices: np.ndarray, matrix: np.ndarray, total: float) -> "Information":
+        """The information that a matrix of sums holds, without effects."""
+        return cls(indices, matrix, SUMMING_ERROR * np.abs(matrix.diagonal()), total)
+
+    def spread(self, mixes: np.ndarray, size: int) -> np.ndarray:
+        """Mixes of these columns, one in each row, as directions among `size` parameters."""
+        if self.projection is not None:
+            return mixes @ self.projection
+        out = np.zeros((len(mixes), size))
+        out[:, self.indices] = mixes
+        return out
+
+
+def information(
+    products: CrossProducts,
+    indices: np.ndarray,
+    effects: np.ndarray,
+    border: Sums | None = None,
+    least_eigenvalue: float = 1.0,
+) -> Job[Information]:
+    """The information on `indices`, with `effects` eliminated by conjugate gradients.
+
+    Those can use a `border` and a `least_eigenvalue` that are already known.
+    """
+    if not len(effects):
+        whole = yield from products.matrix(np.r_[0, indices])
+        return Information.of(indices, whole[1:, 1:], whole[0, 0])
+    mixes, order = np.zeros((len(indices), products.size)), np.arange(len(indices))
+    mixes[order, indices] = 1
+    if (
+        products.size == products.design.width
+        and (indices < products.design.leading).all()
+    ):
+        border = border or (yield from products.border())
+        images = border["expected"].border()[:, indices].T.copy()
+    elif border:
+        images = yield from products.times(mixes)
+    else:
+        border, images = yield from together(products.border(), products.times(mixes))
+    own = images[order, indices]
+
+    def done(iterate: Iterate) -> np.ndarray:
+        left = np.maximum(own - iterate.energy, _ALMOST_NOTHING * own)
+        return iterate.error <= _ELIMINATION_ERROR * left
+
+    inverse = preconditioner(products, border, effects)
+    found = yield from conjugate_gradients(
+        products.times, inverse, images, done, least_eigenvalue
+    )
+    mixes -= found.x
+    matrix = mixes @ (images - found.image).T
+    matrix = (matrix + matrix.T) / 2
+    noise = SUMMING_ERROR * own + _ELIMINATION_ERROR * np.abs(matrix.diagonal())
+    return Information(indices, matrix, noise, border["expected"].diagonal()[0], mixes)
+
+
+def preconditioner(
+    products: CrossProducts, border: Sums, indices: np.ndarray
+) -> Preconditioner:
+    """The preconditioner for these parameters alone, without a penalty."""
+    wanted = np.zeros(products.size, bool)
+    wanted[indices] = True
+    return Preconditioner(products.design, border, wanted, np.zeros(products.size))

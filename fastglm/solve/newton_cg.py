@@ -1,0 +1,135 @@
+"""Newton steps for wide models, by conjugate gradients on Hessian-vector products."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastglm.passes.objective import Point
+from fastglm.passes.sweep import Job
+from fastglm.solve.cholesky import IndefiniteError
+from fastglm.solve.conjugate_gradients import Iterate, conjugate_gradients
+from fastglm.solve.null_space import NullSpaceProjection
+from fastglm.solve.preconditioner import Preconditioner
+from fastglm.solve.steps import Step, StepSolver
+
+# Above this drift the fit is far from its optimum, and the levels' steps are damped.
+_FAR_DRIFT = 0.5
+# The farthest that a level steps on its own, under a link that flattens out.
+_LONGEST_STEP = 3.0
+# The most that a level's mean falls in one damped step, as a share of itself.
+_STEEPEST_FALL = 0.9
+# A step is solved to this share of the error allowed or, while later steps will correct
+# it, to at most the square root of this share of its own length.
+_SOLVING_SHARE, _FORCING = 0.1, 0.03
+# A squared step this many times the last shows that observed curvature has vanished.
+_WILD = 100
+# After a squared step within this factor of the last, the next is likely to be like it.
+_ALIKE = 5
+
+
+@dataclass
+class NewtonCG(StepSolver):
+    """Newton steps that are solved only as exactly as the distance left deserves.
+
+    `projection` removes directions that only a ridge curves.
+    """
+
+    projection: NullSpaceProjection | None = None
+    _least_eigenvalue: float = field(default=1.0, init=False)
+    _last_squared: float = field(default=0.0, init=False)
+    _hint: np.ndarray | None = field(default=None, init=False)
+    _far: bool = field(default=True, init=False)
+
+    def evaluate(self, b: np.ndarray) -> Job[Point]:
+        """The loss, gradient, and the Hessian's diagonal and dense border."""
+        if self.projection:
+            b = self.projection.of_coefficients(b[None])[0]
+        return self.objective.with_border(b)
+
+    def step(self, point: Point) -> Job[Step]:
+        """By the observed Hessian where that is a good guide, else by the expected one.
+
+        Under a log link, rows whose means are far too high have no observed curvature.
+        """
+        family = self.objective.family
+        if not (self._far and family.link == "log" != family.canonical_link):
+            with suppress(IndefiniteError):
+                return (yield from self._solved(point, "observed"))
+        return (yield from self._solved(point, "expected"))._replace(relative_error=1.0)
+
+    def _solved(self, point: Point, kind: str) -> Job[Step]:
+        objective, penalty, free = self.objective, self.penalty, self.objective.free
+        hessian, last = objective.hessian(point.b, kind), self._last_squared
+        may_vanish = last > 0 and kind == "observed" and len(objective.curvatures) > 1
+        inverse = Preconditioner(
+            objective.design,
+            point.sums,
+            objective.spread(np.ones(len(free))) > 0,
+            objective.spread(penalty.diagonal(len(free))),
+        )
+
+        def times(directions: np.ndarray) -> Job[np.ndarray]:
+            products = yield from hessian.times(objective.spread(directions))
+            return products[:, free] + penalty.times(directions)
+
+        def precondition(residuals: np.ndarray) -> np.ndarray:
+            if not self.projection:
+                return inverse(objective.spread(residuals))[:, free]
+            residuals = objective.spread(self.projection.of_gradients(residuals))
+            return self.projection.of_coefficients(inverse(residuals)[:, free])
+
+        def done(iterate: Iterate) -> np.ndarray:
+            squared = float(iterate.energy[0])
+            if may_vanish and squared > _WILD * last + 1:
+                raise IndefiniteError
+            dispersion = objective.dispersion(point, -squared / 2)
+            enough = (_SOLVING_SHARE * self.rule.error) ** 2 * dispersion
+            if not objective.family.quadratic:  # the next step corrects about this much
+                shrunk = min(squared / last, 1.0) if last else 1.0
+                enough += squared * min(_FORCING, shrunk / 4)
+            return iterate.error <= enough
+
+        right = -(point.gradient + penalty.times(point.b))[None]
+        found = yield from conjugate_gradients(
+            times, precondition, right, done, self._least_eigenvalue, self._hint
+        )
+        delta, squared = found.x[0], float(found.energy[0])
+        self._hint = found.x if 0 < last < _ALIKE * squared else None
+        self._last_squared, self._least_eigenvalue = squared, found.least
+        curved = (found.image[0] - penalty.times(delta)) @ delta
+        error = math.sqrt(found.error[0] / squared) if squared else 0.0
+        change = float(point.gradient @ delta + curved / 2)
+        return Step(delta, squared, change, error, least_eigenvalue=found.least)
+
+    def propose(self, point: Point, step: Step, drift: float) -> np.ndarray:
+        """The step's end, with each absorbed level's own share damped while it is far.
+
+        Alone, a level would step by its `excess`. Under a log link its responses are
+        `1 + excess` times its means, so its optimum is only `log(1 + excess)` away. The
+        rest of its step may cancel against another factor's, as a worker's does against
+        the firm's, and is left as it is.
+        """
+        objective, delta = self.objective, step.delta.copy()
+        family, free, absorbed = (
+            objective.family,
+            objective.free,
+            objective.design.absorbed,
+        )
+        if math.isnan(drift):
+            drift = np.abs(delta[free >= objective.design.leading]).max(initial=0)
+        self._far = drift > _FAR_DRIFT
+        if self._far and absorbed and family.function.ends[0]:
+            levels = (free >= absorbed[0].start) & (free < objective.width)
+            curvature = point.sums["expected"].diagonal()[free[levels]]
+            excess = -point.gradient[levels] / (curvature + np.finfo(float).tiny ** 0.5)
+            own = delta[levels].clip(np.minimum(excess, 0), np.maximum(excess, 0))
+            damped = own.clip(-_LONGEST_STEP, _LONGEST_STEP)
+            if family.link == "log":
+                damped = np.log1p(np.maximum(own, -_STEEPEST_FALL))
+            rest = delta[levels] - own
+            if excess.max() > 2 * _LONGEST_STEP:  # then the linear terms say little
+                rest = np.sign(rest) * np.log1p(np.abs(rest))
+            delta[levels] = damped + rest
+        return point.b + delta

@@ -1,0 +1,136 @@
+"""Newton steps from a Hessian matrix: an exact one, or one that is close."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastglm.errors import ConvergenceError
+from fastglm.passes.columns import ColumnBounds
+from fastglm.passes.objective import Point
+from fastglm.passes.sweep import Job, Sweeper
+from fastglm.solve.cholesky import IndefiniteError
+from fastglm.solve.newton import newton
+from fastglm.solve.steps import Step, StepSolver, StoppingRule
+from fastglm.solve.surrogate import surrogate
+
+# The surrogate is minimised to this rule. Below its drift the loss is as good as
+# quadratic, and the surrogate adds nothing.
+SURROGATE_RULE = StoppingRule(math.inf, 3e-3, 0.0)
+_SURROGATE_STEPS = 8
+# A surrogate's optimum more than this many Newton steps away is not believed.
+_FARTHEST_SURROGATE = 5
+# Coordinate descent comes within this share of the error allowed.
+_DESCENT_SHARE = 1e-2
+# Means far too high have no observed curvature, so a step by it flies off. That shows as
+# a step whose square is this many times longer in the expected Hessian's norm.
+_OVERSHOOT = 10
+# An inexact Hessian is kept while each step is below this share of the last.
+_SLOWEST_CONTRACTION = 0.35
+
+
+def quadratic_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Step:
+    """The step to the minimum of the loss's quadratic model plus the penalty."""
+    error, penalty = _DESCENT_SHARE * min(solver.rule.error, 1.0), solver.penalty
+    precision = error**2 * solver.objective.dispersion(point)
+    delta, incomplete = penalty.minimise(point.b, point.gradient, hessian, precision)
+    curved = max(float(delta @ hessian @ delta), 0.0)
+    squared = curved + float(penalty.times(delta) @ delta)
+    change = float(point.gradient @ delta) + curved / 2
+    if penalty.smooth:
+        return Step(delta, squared, change, 0.0, incomplete)
+    return Step(delta, squared, change, float(incomplete))
+
+
+def exact_step(solver: StepSolver, point: Point) -> Step:
+    """Newton's step where the observed Hessian is a good guide, and else Fisher's."""
+    if point.expected is point.observed:
+        return quadratic_step(solver, point, point.observed)
+    try:
+        step = quadratic_step(solver, point, point.observed)
+    except IndefiniteError:
+        pass
+    else:
+        long = step.squared > solver.negligible(point)
+        expected = step.delta @ point.expected @ step.delta
+        if not (long and expected > _OVERSHOOT * step.squared):
+            return step
+    return quadratic_step(solver, point, point.expected)._replace(relative_error=1.0)
+
+
+@dataclass
+class NewtonCholesky(StepSolver):
+    """Sums the exact Hessian at every point. A `pilot` lends it the loss's higher terms."""
+
+    pilot: Sweeper | None = None
+
+    def evaluate(self, b: np.ndarray) -> Job[Point]:
+        """The loss, gradient and Hessians."""
+        return self.objective.with_hessian(b)
+
+    def step(self, point: Point) -> Job[Step]:
+        """The step from a point, which needs no further pass."""
+        yield from ()
+        return exact_step(self, point)
+
+    def propose(self, point: Point, step: Step, drift: float) -> np.ndarray:
+        """The surrogate's optimum, unless it adds nothing or misbehaves."""
+        target = point.b + step.delta
+        if not (self.pilot and drift > SURROGATE_RULE.drift):
+            return target
+        objective, pilot = surrogate(self.objective, self.pilot, point)
+        solver = NewtonCholesky(objective, self.penalty, SURROGATE_RULE)
+        try:
+            job = newton(solver, [target, point.b], pilot, steps=_SURROGATE_STEPS)
+            best = pilot.run(job).b
+        except ConvergenceError:
+            return target
+        move = best - point.b
+        near = move @ point.observed @ move <= _FARTHEST_SURROGATE**2 * step.squared
+        return best if near else target
+
+
+@dataclass
+class QuasiNewton(StepSolver):
+    """Sums only gradients, and steps by a `hessian` from a nearby point or from the pilot.
+
+    How fast the steps shrink shows how wrong that Hessian is. If they shrink slowly, the
+    next pass sums the exact one. `bounds` are those of the columns, if they are known.
+    """
+
+    hessian: np.ndarray
+    bounds: ColumnBounds | None = None
+    _last_squared: float = field(default=0.0, init=False)
+    _stale: bool = field(default=False, init=False)
+
+    def evaluate(self, b: np.ndarray) -> Job[Point]:
+        """The loss and gradient, and the Hessians if the one in use has gone stale."""
+        if self._stale:
+            return (yield from self.objective.with_hessian(b))
+        point = yield from self.objective.at(b)
+        point.sums["bounds"] = self.bounds
+        return point
+
+    def step(self, point: Point) -> Job[Step]:
+        """The step from a point, which needs no further pass."""
+        yield from ()
+        if point.has_hessian:
+            step = exact_step(self, point)
+            self.hessian = point.expected if step.relative_error else point.observed
+            self._last_squared, self._stale = step.squared, False
+            return step
+        try:
+            step = quadratic_step(self, point, self.hessian)
+        except IndefiniteError:
+            step = quadratic_step(self, point, np.diag(np.abs(self.hessian.diagonal())))
+            self._last_squared = step.squared
+        # Each step is the error that the last one left. The next may leave more of its
+        # own, since the best-known directions go first. Of a first step nothing is known.
+        error = 1.0
+        if self._last_squared:
+            contraction = math.sqrt(step.squared / self._last_squared)
+            error = min(3 * contraction + 0.1, 1.0)
+            self._stale = contraction > _SLOWEST_CONTRACTION
+        self._last_squared = step.squared
+        self._stale |= step.singular
+        return step._replace(relative_error=max(step.relative_error, error))
