@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.expressions.arrays import valid, values, wrap
+from fastglm.kernels.columns import recode
 from fastglm.kernels.narrow import extremes, number_values, subtract
 
 # A table of this many doubles fits in the processor's first cache.
@@ -32,8 +33,15 @@ class NarrowColumn(NamedTuple):
     def array(self) -> pa.Array:
         """The column as Arrow holds it, bit for bit."""
         if not pa.types.is_dictionary(self.type):
-            return self.values.take(wrap(self.codes))
-        entries, codes, known = self.values, self.codes.astype(np.int32), None
+            if self.values.null_count or not _is_number_or_time(self.type):
+                return self.values.take(wrap(self.codes))
+            table = values(self.values)  # several times sooner than Arrow's `take`
+            out = _pooled(len(self.codes), np.dtype(f"u{table.itemsize}"))
+            recode(self.codes, table.view(out.dtype), out)
+            return wrap(out).view(self.type)
+        entries, known = self.values, None
+        codes = _pooled(len(self.codes), np.dtype(np.int32))
+        codes[:] = self.codes
         if entries.null_count:
             listed = valid(entries)
             known, entries = listed[codes], entries.drop_null()
@@ -53,6 +61,11 @@ class NarrowColumn(NamedTuple):
         """With codes of the narrowest type."""
         kind = narrowest(len(self.values))
         return self._replace(codes=self.codes.astype(kind, copy=False))
+
+
+def _pooled(count: int, kind: np.dtype) -> np.ndarray:
+    """An empty array from Arrow's pool, which reuses the pages of the last batch."""
+    return np.frombuffer(pa.allocate_buffer(count * kind.itemsize), kind)
 
 
 def narrow(array: pa.Array) -> NarrowColumn | None:
@@ -85,7 +98,7 @@ def may_be_narrow(array: pa.Array) -> bool:
     kind, types = array.type, pa.types
     if types.is_dictionary(kind) or types.is_boolean(kind) or types.is_null(kind):
         return True
-    if not (types.is_primitive(kind) and kind.bit_width <= 64):
+    if not _is_number_or_time(kind):
         return False
     first = values(array)[:_PROBE_ROWS]
     if array.null_count:
@@ -93,6 +106,15 @@ def may_be_narrow(array: pa.Array) -> bool:
     count = len(first)
     # In a few rows, or among mostly nulls, the want of a repeat shows nothing.
     return count < _PROBE_ROWS // 2 or _number_values(first, count - 1) is not None
+
+
+def _is_number_or_time(kind: pa.DataType) -> bool:
+    types = pa.types
+    return (
+        types.is_integer(kind)
+        or types.is_floating(kind)
+        or (types.is_temporal(kind) and not types.is_interval(kind))
+    )
 
 
 def _numbered(array: pa.Array) -> tuple[np.ndarray, pa.Array] | None:

@@ -1,13 +1,10 @@
 """Map and combine over chunks, with a store of rows and progress."""
 
-from fastglm import spill as spill
 from fastglm.engine.executor import Engine, connect, parse_memory
 from fastglm.engine.scan import Run, Scan
 from fastglm.engine.store.passes import LocalStore, Store
 from fastglm.engine.store.segments import Segment
 from fastglm.engine.store.variables import BatchReader, VariableStore
-
-Split = LocalStore
 
 __all__ = [
     "BatchReader",
@@ -16,7 +13,6 @@ __all__ = [
     "Run",
     "Scan",
     "Segment",
-    "Split",
     "Store",
     "VariableStore",
     "connect",

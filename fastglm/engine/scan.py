@@ -100,14 +100,6 @@ class Scan:
         inputs = [self._input([chunk]) for chunk in self.source.chunks]
         return self.engine.reduce(partial(_streamed, function), inputs, combine, label)
 
-    def load(self, read: Any, again: Any, gather: Any, size: int, label: str) -> Any:
-        """Make this scan answer passes, as a `VariableStore` does."""
-        from fastglm.engine.store.variables import BatchReader, VariableStore
-
-        store = VariableStore(self, BatchReader(read, again, gather), label)
-        self.reduce, self.shuffle, self.spill = store.reduce, store.shuffle, store.spill
-        return store.summary
-
     def runs(self, threads: int = 0) -> list[TaskInput]:
         """The source as a few runs for each of `threads`, by default the engine's."""
         chunks, threads = self.source.chunks, threads or self._threads

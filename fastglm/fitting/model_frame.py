@@ -50,11 +50,6 @@ class ModelFrame:
     notes: tuple[str, ...]
 
     @property
-    def scan(self) -> VariableStore:
-        """The store."""
-        return self.store
-
-    @property
     def source(self) -> Source:
         """The input."""
         return self.store.source

@@ -152,10 +152,7 @@ class Surveyor:
 
     def _readings(self, run: Run) -> Iterator[tuple[CountedBatch, Reading]]:
         layout = self.layout
-        if (
-            all(key.parts for key in layout.inputs.keys)
-            and not layout.inputs.formula.absorbed
-        ):
+        if all(key.parts for key in layout.inputs.keys):
             batches = merge_repeats(run.batches(), run.rows)
         else:  # folds are drawn by each row's position, so equal rows differ
             batches = (CountedBatch(batch, None) for batch in run.batches())

@@ -97,6 +97,8 @@ CASES = {
     "trials": ("cbind(y, 4 - y) ~ age + g", {"family": "binomial"}),
     "classes": ("C(y) ~ age", {"family": "multinomial"}),
     "theta": ("I(y ** 2) ~ age", {"family": "negative_binomial"}),
+    "absorbed": ("y ~ age | shop + g", {"family": "poisson", "cluster": "shop"}),
+    "separated": ("y ~ age + C(shop)", {"family": "poisson"}),
     "lasso": ("y ~ age + g", {"family": "poisson", "penalty": fastglm.Lasso(0.001)}),
 }
 

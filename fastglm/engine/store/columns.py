@@ -288,6 +288,8 @@ class ColumnStore(ColumnSupplier):
             for at, rows in enumerate(reads[0].rows)
             if rows
         ]
+        if not chunks:
+            raise replace(request, selection=self.origin.selection).no_rows()
         identity = snapshot.identity
         if identity and request.selection:
             identity = hashlib.sha256(

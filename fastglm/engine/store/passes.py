@@ -77,10 +77,6 @@ class LocalStore(Store):
         self.engine = Engine(progress=False, local=True)
         self.items, self.tasks = list(items), max(1, min(tasks, self.engine.threads))
 
-    def transform(self, step: Callable[[Any], Any]) -> None:
-        """Apply `step` to each item."""
-        self.items = [*filter(None, map(step, self.items))]
-
     def _begin(self) -> tuple[Opener, list[TaskInput]]:
         groups = even_groups([len(item) for item in self.items], self.tasks)
         slices = [[self.items[at][rows] for at, rows in group] for group in groups]

@@ -60,7 +60,6 @@ class _Route:
 
     reader: Reader
     decoder: Decoder | None = None
-    steps: tuple[Callable[[Any], Any], ...] = ()
 
     def segments(self, run: Run) -> Iterator[Segment]:
         """A run's segments, with their heads translated."""
@@ -86,10 +85,7 @@ class _Route:
                 Segment(segments.heads[at], segments.bodies[at][rows])
                 for segments, at, rows in value
             )
-        items: Iterator[Any] = map(self._item, found)
-        for step in self.steps:
-            items = filter(None, map(step, items))
-        return items
+        return map(self._item, found)
 
     def _item(self, segment: Segment) -> Any:
         return self.decoder.assemble(*segment) if self.decoder else segment.body
@@ -110,7 +106,8 @@ class VariableStore(Store):
         self.scan, self.engine = scan, scan.engine
         self.working_bytes = scan.working_bytes
         self._shuffle_bytes = scan.engine.processes * scan.cache_bytes
-        self._route, self._passes_read = _Route(reader), 1
+        self._route = _Route(reader)
+        self._own_reads = 0  # of the source, or of the cache that stands for it
         self._kept: list[TaskInput] = []
         self._streamed = scan.runs()
         self.engine.cleanup.callback(self.close)
@@ -144,17 +141,6 @@ class VariableStore(Store):
             _, values = self.engine.hold(translate, before, nothing, consume=True)
             self._kept = [TaskInput(v, old.rows) for v, old in zip(values, before)]
 
-    def transform(self, step: Callable[[Any], Any]) -> None:
-        """Apply `step` to each item of every later pass."""
-        self._route = replace(self._route, steps=(*self._route.steps, step))
-
-    def spill(self) -> None:
-        """Read what is not kept one last time, into the temporary folder if it has room."""
-        if self._streamed and self._passes_read <= MOST_READS:
-            self._passes_read = MOST_READS + 1
-            read = partial(_without_summaries, self._route)
-            self._keep(Room(0, math.inf), read, _exhaust, "Storing")
-
     def close(self) -> None:
         """Free what is kept at once, even if a traceback keeps this object alive."""
         for kept in self._kept:
@@ -172,6 +158,7 @@ class VariableStore(Store):
         label: str,
     ) -> Any:
         """Read the runs that are not kept yet, and return the summary of their rows."""
+        self._own_reads += 1
         self.scan.count_read()
         (summary, sizes), values = self.engine.hold(
             partial(keep_run, room, read, gather),
@@ -193,10 +180,11 @@ class VariableStore(Store):
         return summary
 
     def _begin(self) -> tuple[Opener, list[TaskInput]]:
-        if self._passes_read == MOST_READS:
-            self.spill()
+        if self._streamed and self._own_reads == MOST_READS:
+            read = partial(_without_summaries, self._route)
+            self._keep(Room(0, math.inf), read, _exhaust, "Storing")
         if self._streamed:
-            self._passes_read += 1
+            self._own_reads += 1
             self.scan.count_read()
         kept = self._kept if self.engine.cluster else self._evenly()
         return self._route.items, self._streamed + kept or [TaskInput([], 0)]
