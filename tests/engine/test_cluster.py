@@ -87,7 +87,11 @@ def before_pass(monkeypatch, number, action):
     begin, waiting = Sweeper.begin, [action]
 
     def hooked(sweeper):
-        if hasattr(sweeper.store, "reads") and sweeper.passes + 1 == number and waiting:
+        if (
+            hasattr(sweeper.store, "reads")
+            and sweeper.count.passes + 1 == number
+            and waiting
+        ):
             waiting.pop()()
         return begin(sweeper)
 
