@@ -43,7 +43,8 @@ def test_sql_predicts_as_the_model_does(database, kind):
     """Also where inputs are missing, and beyond the range that was fitted."""
     x, z = [None, NAN, 0.5, 0.5, 0.5, -7, 7], [2, 2, NAN, 2, 2, 0.5, 9]
     table = changed(rows(), x=x, z=z, g=[*LEVELS, None], k=[1, 1, 1, 1, None])
-    unseen = "nan" if kind == "absorbed" else "error"  # the edits make new triples
+    # The edits make new triples, and rows that the aliased fit does not determine.
+    unseen = "nan" if kind in ("absorbed", "aliased") else "error"
     agree(database, fitted(kind), table, unseen)
 
 
