@@ -106,45 +106,36 @@ def test_a_penalised_fit_has_estimates_alone(d):
     assert found.std_error.isna().all()
 
 
-def test_aliased_and_separated_columns_get_no_error(d):
-    d = d.assign(y=d.y * (d.g != "c"), twice=2 * d.x)
-    model = fastglm.fit("y ~ x + twice + g + b + C(k)", d, family="poisson")
+def test_separated_columns_get_no_error(d):
+    d = d.assign(y=d.y * (d.g != "c"))
+    model = fastglm.fit("y ~ x + g + b + C(k)", d, family="poisson")
     found = model.marginal_effects(d)
     truth = by_differences(model, d, None)
     np.testing.assert_allclose(chosen(found).estimate, truth, 1e-5)
-    lacking = found.index[found.std_error.isna()]
-    assert list(lacking) == [("twice", "slope"), ("g", "c - a")]
-
-
-def with_null_space(model, **direction):
-    """The model, with these plain coefficients as the direction that it leaves free."""
-    state = model.state
-    columns = dict(zip(state.design.columns.names, state.design.columns.indices))
-    plain = np.zeros((1, state.design.width))
-    for name, value in direction.items():
-        plain[0, columns[name]] = 1e6 * value
-    null_space = state.predictor.basis.to_working(plain)
-    return fastglm.Model(replace(state, null_space=null_space))
+    assert list(found.index[found.std_error.isna()]) == [("g", "c - a")]
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "binomial"])
 def test_effects_that_leave_the_span_of_the_data_are_undetermined(d, family):
     d = d.assign(twice=2 * d.x, in_c=1.0 * (d.g == "c"))
     model = fastglm.fit("hit ~ x + twice + z + g + in_c", d, family=family)
-    effects = with_null_space(model, x=2, twice=-1).marginal_effects(d).estimate
-    assert list(effects[["x", "twice", "z"]].isna()) == [True, True, False]
-    model = with_null_space(model, **{"g[T.c]": 1, "in_c": -1})
     effects = model.marginal_effects(d).estimate
+    assert list(effects[["x", "twice", "z"]].isna()) == [True, True, False]
     assert np.isnan(effects["g", "c - a"])
     # Rows of c would leave the span at a and at b alike, which cancels in a linear model.
     assert np.isnan(effects["g", "b - a"]) == (family != "gaussian")
     assert not model.marginal_effects(d, unseen="reference").estimate["g"].isna().any()
 
 
+def test_a_contrast_into_an_empty_cell_is_undetermined(d):
+    d = d[(d.g != "a") | (d.k != 1)]  # the cell of both references
+    effects = fastglm.fit("y ~ g * C(k) + z", d, family="poisson").marginal_effects(d)
+    assert list(effects.index[effects.estimate.notna()]) == [("z", "slope")]
+
+
 def test_sql_gives_no_number_where_the_fit_determines_none(d):
     duckdb = pytest.importorskip("duckdb")
     model = fastglm.fit("y ~ x + twice", d.assign(twice=2 * d.x), family="poisson")
-    model = with_null_space(model, x=2, twice=-1)
     rows = duckdb.from_df(pd.DataFrame({"x": [1.0, 1.0], "twice": [2.0, 3.0]}))
     (first,), (second,) = rows.select(model.to_sql("duckdb", unseen="nan")).fetchall()
     assert first == pytest.approx(np.exp(model.coef["Intercept"] + model.coef["x"]))
