@@ -6,6 +6,7 @@ from fastglm.families.counts import NegativeBinomial, Poisson, QuasiPoisson
 from fastglm.families.links import LINKS, Link
 from fastglm.families.multinomial import Multinomial
 from fastglm.families.names import FAMILIES, resolve
+from fastglm.families.ordinal import Ordinal
 from fastglm.families.power import (
     Exponential,
     Gamma,
@@ -29,6 +30,7 @@ __all__ = [
     "Link",
     "Multinomial",
     "NegativeBinomial",
+    "Ordinal",
     "Poisson",
     "QuasiBinomial",
     "QuasiPoisson",

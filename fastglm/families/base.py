@@ -137,6 +137,11 @@ class Family:
         return False
 
     @property
+    def estimates_deviance(self) -> bool:
+        """Whether the deviance's own formula holds an estimate, such as theta or a power."""
+        return self.auxiliary > self.auxiliary_in_mean or self.estimates_power
+
+    @property
     def curvatures(self) -> tuple[str, ...]:
         """The Hessians that a fit needs. The last is never indefinite."""
         if self.link == self.canonical_link:

@@ -1,7 +1,7 @@
 """Links between a mean `mu` and its linear predictor `eta`."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -267,7 +267,7 @@ class Probit(Link):
 
         centre = self._SQL_CENTRE
 
-        def smooth(u: np.ndarray) -> np.ndarray:  # (1 + z) exp(z^2 / 2) Phi(-z)
+        def smooth(u: Any) -> Any:  # (1 + z) exp(z^2 / 2) Phi(-z)
             z = centre * (1 + u) / (1 - u)
             return (1 + z) * erfcx(z / math.sqrt(2)) / 2
 

@@ -8,6 +8,7 @@ from fastglm.families.base import Family
 from fastglm.families.binomial import Binomial, QuasiBinomial
 from fastglm.families.counts import NegativeBinomial, Poisson, QuasiPoisson
 from fastglm.families.multinomial import Multinomial
+from fastglm.families.ordinal import Ordinal
 from fastglm.families.power import (
     Exponential,
     Gamma,
@@ -31,12 +32,14 @@ FAMILIES: dict[str, type[Family]] = {
         Tweedie,
         NegativeBinomial,
         Multinomial,
+        Ordinal,
         Beta,
         Dirichlet,
     )
 }
 # The families that take a number in brackets, and what it is called.
 PARAMETERS = {"tweedie": "power", "negative_binomial": "theta", "beta": "precision"}
+# Other libraries' names, for which an error suggests ours.
 _ELSEWHERE = {
     "normal": "gaussian",
     "linear": "gaussian",
@@ -44,6 +47,11 @@ _ELSEWHERE = {
     "logit": "binomial",
     "bernoulli": "binomial",
     "softmax": "multinomial",
+    "ordered": "ordinal",
+    "polr": "ordinal",
+    "clm": "ordinal",
+    "cumulative": "ordinal",
+    "tw": "tweedie",
     "nb": "negative_binomial",
     "negbin": "negative_binomial",
 }
@@ -67,7 +75,7 @@ def resolve(family: str | Family, link: str | None = None) -> Family:
         raise ArgumentError(
             f"Unknown family {family!r}.{hint} The families are {', '.join(FAMILIES)}."
         )
-    if rest in ("", ")") and name != "tweedie":
+    if rest in ("", ")"):
         return FAMILIES[name](**options)
     if name not in PARAMETERS:
         raise ArgumentError(f"Write family={name!r}, and give a link as link=.")

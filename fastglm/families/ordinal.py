@@ -97,7 +97,7 @@ class Ordinal(Family):
     """Ordered classes, with `P(y <= k) = F(threshold_k - x'b)`.
 
     The intercept is the first threshold, negated. The other thresholds are measured from
-    it, and these `distances` are estimated with the coefficients unless they are given.
+    it, and a fit estimates these `distances` with the coefficients.
     """
 
     classes: int = 3
@@ -131,7 +131,7 @@ class Ordinal(Family):
 
     @property
     def auxiliary(self) -> int:
-        """The distances, unless they are given."""
+        """The distances, until they are `fitted`."""
         return self.classes - 2 if self.distances is None else 0
 
     @property
@@ -150,13 +150,13 @@ class Ordinal(Family):
         return ("observed",) if self.convex else ("observed", "expected")
 
     def sized(self, classes: int, symmetric: bool = False) -> Self:
-        """The family for this many classes."""
+        """The family for this many classes, with its distances to be estimated."""
         if classes > MOST_CLASSES:
             raise DataError(
                 f"The response has {classes:,} classes, and the ordinal family takes at "
                 f"most {MOST_CLASSES}. Round it into fewer, or model it as a number."
             )
-        return replace(self, classes=classes)
+        return replace(self, classes=classes, distances=None)
 
     def fitted(self, auxiliary: np.ndarray) -> Self:
         """The family with its distances given."""

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fastglm.errors import ArgumentError
 from fastglm.families.base import PositiveFamily, RowTerms, Weights, pearson_squares
+from fastglm.families.compound_poisson import LEAST_POWER, RateGrid
 from fastglm.families.links import LINKS
 from fastglm.kernels.elementary import exp, log, stirling_errors
 from fastglm.kernels.losses import divergence, gamma_terms, tweedie_terms
@@ -138,7 +139,7 @@ class PowerFamily(PositiveFamily):
             squares,
         )
 
-    def constants(self, y: np.ndarray, weights: Weights) -> np.ndarray:
+    def constants(self, y: np.ndarray, weights: Weights) -> Any:
         """The sums of the weights, and of the weights times `log y`."""
         weight = np.broadcast_to(weights.prior * weights.frequency, y[0].shape)
         return np.array([weight.sum(), (weight * log(y[0])).sum()])
@@ -212,15 +213,18 @@ class InverseGaussian(PowerFamily):
 
 @dataclass(frozen=True)
 class Tweedie(PowerFamily):
-    """The variance `mu ** power`. Between 1 and 2 it suits amounts with exact zeros."""
+    """The variance `mu ** power`. Between 1 and 2 it suits amounts with exact zeros.
 
-    power: float
+    Without `power`, it is estimated by maximum likelihood, from 1.01 to 1.99.
+    """
+
+    power: float | None = None
 
     name: ClassVar[str] = "tweedie"
     support: ClassVar[str] = "above 0, or 0 where the power is below 2"
 
     def __post_init__(self) -> None:
-        if not (self.power == 0 or 1 <= self.power < math.inf):
+        if not (self.exponent == 0 or 1 <= self.exponent < math.inf):
             raise ArgumentError(
                 f"A Tweedie power is 0, or 1 or more, and not {self.power}. "
                 "Amounts with exact zeros take one between 1 and 2."
@@ -228,9 +232,29 @@ class Tweedie(PowerFamily):
         super().__post_init__()
 
     def __str__(self) -> str:
-        return f"tweedie({self.power:g})"
+        return self.name if self.power is None else f"tweedie({self.power:g})"
 
     @property
     def exponent(self) -> float:
-        """The power."""
-        return self.power
+        """The power or, until that is estimated, the middle of its range."""
+        return 1.5 if self.power is None else self.power
+
+    @property
+    def estimates_power(self) -> bool:
+        """Unless it is given."""
+        return self.power is None
+
+    @property
+    def has_likelihood(self) -> bool:
+        """Whether `loglik` is computed, as it is for a compound Poisson distribution."""
+        return LEAST_POWER <= self.exponent < 2
+
+    def constants(self, y: np.ndarray, weights: Weights) -> RateGrid | float:
+        """What the saturated log-likelihood needs, at any dispersion."""
+        return RateGrid.of(y[0], weights, self.exponent) if self.has_likelihood else 0.0
+
+    def loglik(self, deviance: float, constants: RateGrid, nobs: float) -> float:
+        """At the dispersion with the most likelihood."""
+        if not self.has_likelihood:
+            return math.nan
+        return constants.loglik(deviance, self.exponent)

@@ -34,7 +34,7 @@ class Assembly(NamedTuple):
     def run(self, job: Job[T]) -> T:
         """Run a job, and find the baseline in the same passes if it needs no estimate."""
         frame, family = self.frame, self.frame.family
-        if family.auxiliary or family in self.baselines:
+        if family.estimates_deviance or family in self.baselines:
             return frame.rows.run(job)
         both = together(job, baseline(frame, family, None, self.checkpoint))
         result, self.baselines[family] = frame.rows.run(both)

@@ -11,6 +11,7 @@ from fastglm.errors import ConvergenceError
 from fastglm.families import NegativeBinomial
 from fastglm.fitting.multistart import best_optimum, is_convex
 from fastglm.fitting.pilot import fit_pilot
+from fastglm.fitting.power import with_power
 from fastglm.fitting.problem import Problem
 from fastglm.fitting.result import FitResult, fit_result
 from fastglm.fitting.search import Search
@@ -62,6 +63,12 @@ def solve(
 
     def job() -> Job[FitResult]:
         structure = proven or (yield from first_structure(problem))
+        if problem.family.estimates_power:
+
+            def at_power(given: Problem, first: Start | None) -> Job[FitResult]:
+                return _optimum(given, structure, first, remember, proven is None)
+
+            return (yield from with_power(problem, start, at_power))
         route = _with_theta if _has_theta(problem) else _optimum
         return (yield from route(problem, structure, start, remember, proven is None))
 

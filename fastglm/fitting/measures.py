@@ -40,16 +40,16 @@ class Baseline(NamedTuple):
 def baseline(
     frame: ModelFrame, family: Family, mask: RowMask | None, checkpoint: Checkpoint
 ) -> Job[Baseline]:
-    """The baseline of a family without auxiliary parameters, on the rows in use."""
+    """The baseline of a family whose deviance holds no estimate, on the rows in use."""
     null = _null_deviance(Problem(frame, family, _NULL_RULE, mask=mask), checkpoint)
     found = yield from masked(together(ask(LikelihoodConstants(family)), null), mask)
     return Baseline(*found)
 
 
 def _null_deviance(problem: Problem, checkpoint: Checkpoint) -> Job[float]:
-    """The deviance of the intercept, if there is one, and the offset."""
+    """The deviance of the intercept or the thresholds, if there are any, and the offset."""
     design, family, frame = problem.design, problem.family, problem.frame
-    free = np.arange(family.predictors if design.constant else 0)
+    free = np.arange(family.predictors + family.auxiliary if design.constant else 0)
     objective = Objective(
         design, family, Basis(np.zeros(0)), 1, free, frame.survey.nobs
     )
@@ -83,9 +83,10 @@ def statistics(
 ) -> Job[Statistics]:
     """The measures of a fit, given the baseline of its fitted family if that is known."""
     predictor, estimated = result.predictor, frame.family.auxiliary
-    family, loss = predictor.family.fitted(predictor.auxiliary), result.loss
+    family, loss = predictor.family, result.loss
     predictor = replace(predictor, coefficients=np.nan_to_num(predictor.coefficients))
-    if predictor.family.auxiliary:  # its loss was no deviance
+    if family.estimates_deviance:  # its loss was no deviance
+        family = family.fitted(predictor.auxiliary)
         predictor = replace(predictor, family=family, auxiliary=np.zeros(0))
         sums, against = yield from together(
             masked(ask(Derivatives(predictor)), result.mask),
@@ -104,10 +105,11 @@ def statistics(
         loglik = (yield from masked(ask(RoundedLoglik(predictor)), result.mask))[
             "loglik"
         ]
+    scales = family.estimates_dispersion + frame.family.estimates_power
     return Statistics(
         nobs,
         residual,
-        result.rank + estimated + family.estimates_dispersion,
+        result.rank + estimated + scales,
         deviance,
         max(against.null_deviance, least),
         loglik,

@@ -99,6 +99,11 @@ def fit_path(
         tol=tol,
         max_passes=max_passes,
     )
+    if options.family.estimates_power:
+        raise ArgumentError(
+            "A path compares deviances, which need one Tweedie power. Give it, as in "
+            "family='tweedie(1.5)', or take it from a fit with family='tweedie'."
+        )
     if folds:
         (key,) = named_keys("fold_by", fold_by, data) or (Key("rows", ()),)
         options = replace(options, inputs=replace(options.inputs, fold_by=key))

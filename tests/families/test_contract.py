@@ -14,6 +14,7 @@ from scipy import integrate, special, stats
 from fastglm.families import FAMILIES, LINKS, Family, resolve
 from fastglm.families.base import Weights
 from fastglm.families.names import PARAMETERS
+from fastglm.families.ordinal import Ordinal
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -37,6 +38,13 @@ def negative_binomial(family, mu, eta, phi):
     )
 
 
+def ordinal(family, mu, eta, phi):
+    latent = {"logit": stats.logistic, "probit": stats.norm, "cloglog": stats.gumbel_l}
+    bounds = np.array([-np.inf, 0, *family.distances, np.inf])
+    shares = np.diff(latent.get(family.link, stats.cauchy).cdf(bounds - eta))
+    return stats.multinomial(1, shares)
+
+
 # One row's distribution, at the mean `mu` or predictors `eta`, and dispersion `phi`.
 LAWS = {
     "gaussian": lambda f, mu, eta, phi: stats.norm(mu, phi**0.5),
@@ -50,6 +58,7 @@ LAWS = {
     "tweedie": tweedie,
     "negative_binomial": negative_binomial,
     "multinomial": lambda f, mu, eta, phi: stats.multinomial(1, mu),
+    "ordinal": ordinal,
     "beta": lambda f, mu, eta, phi: stats.beta(
         mu * f.precision, (1 - mu) * f.precision
     ),
@@ -59,6 +68,7 @@ WITHOUT_LIKELIHOOD = {"quasibinomial", "quasipoisson", "tweedie"}
 
 
 def every_family():
+    yield from (Ordinal(classes, link="probit") for classes in (2, 5))
     for name in FAMILIES:
         values = VALUES.get(name, [7.0]) if name in PARAMETERS else []
         spellings = [name] * (name != "tweedie") + [f"{name}({v})" for v in values]
@@ -81,7 +91,7 @@ class Case:
 
     def law(self, row, phi=1.0):
         eta = self.eta[:, row]
-        mu = np.squeeze(self.family.mean(eta[:, None]))
+        mu = np.squeeze(self.given.mean(eta[:, None]))
         return LAWS[self.family.name](self.given, mu, eta, phi)
 
     def draw(self):
@@ -104,7 +114,7 @@ def case(request):
         eta = rng.uniform(0.7, 2, (family.predictors, ROWS))
     else:
         eta = family.function.forward(rng.uniform(0.3, 0.7, (1, ROWS)))
-    return Case(family, eta, np.full(family.auxiliary, 2.0))
+    return Case(family, eta, np.linspace(2, 3, family.auxiliary))
 
 
 def log_density(law, y):
@@ -156,7 +166,7 @@ def test_expected_curvature_is_the_mean_of_the_observed(case):
     assert mass.sum() == pytest.approx(1)
     assert_allclose(terms.gradient @ mass, 0, atol=1e-6)
     assert_allclose(terms.expected() @ mass, terms.observed() @ mass, 1e-6, 1e-6)
-    assert_allclose(y @ mass, case.family.mean(eta)[:, 0], 1e-6)
+    assert_allclose(y @ mass, case.given.mean(eta)[:, 0], 1e-6)
     if terms.pearson:
         assert terms.pearson() @ mass == pytest.approx(1, 1e-5)
 
@@ -167,7 +177,7 @@ def test_the_canonical_link_makes_both_curvatures_equal(case):
         up, down = (case.terms(case.draw() * scale) for scale in (0.9, 0.5))
         assert_allclose(up.observed(), down.observed())
         assert_allclose(terms.observed(), terms.expected())
-    else:
+    elif not (case.family.is_ordinal and case.family.classes == 2):
         assert not np.allclose(terms.observed(), terms.expected())
 
 
@@ -178,6 +188,8 @@ def test_loglik_is_scipys(case, counted):
     deviance = 2 * family.terms(y, case.eta, np.zeros(0)).loss() @ times
     constants = family.constants(y, Weights(frequency=times))
     loglik = family.loglik(deviance, constants, times.sum())
+    if family.name == "tweedie" and family.has_likelihood:
+        return  # test_compound_poisson.py has its density
     if family.name in WITHOUT_LIKELIHOOD:
         assert np.isnan(loglik)
         return
@@ -187,7 +199,7 @@ def test_loglik_is_scipys(case, counted):
 
 
 def test_the_loss_changes_as_the_negative_log_density(case):
-    y, size = case.draw(), case.family.predictors
+    y = case.draw()
     moved = Case(case.family, case.eta * 1.1, case.auxiliary + 0.3)
     if case.family.name == "tweedie":  # its density has no closed form
         power, (before, after) = (
@@ -199,7 +211,7 @@ def test_the_loss_changes_as_the_negative_log_density(case):
             for value, a, b in zip(y[0], before, after)
         ]
     else:
-        if size == 1 and case.family.bounds[1] == 1:  # stay among probabilities
+        if case.family.bounds[1] == 1 and not case.family.is_multiclass:  # stay within
             moved.eta = case.family.function.forward(case.family.mean(case.eta) * 0.9)
         expected = [
             log_density(case.law(row), y[:, row])
@@ -215,9 +227,11 @@ def test_an_invalid_mean_has_no_finite_loss(case):
     for y in case.draw().T:
         for value in tried:
             eta = np.full((family.predictors, 1), value)
-            mu = family.mean(eta)
+            mu = case.given.mean(eta)
             loss = family.terms(y[:, None].copy(), eta, case.auxiliary).loss()
-            inside = ((mu > low) & (mu < high)).all()
+            inside = ((mu > low) & (mu < high)).all() or (
+                family.is_ordinal and value > -9
+            )
             if inside and not (family.link == "sqrt" and value < 0):
                 assert np.isfinite(loss).all(), (y, value)
             else:
@@ -231,14 +245,15 @@ def test_tails_give_no_nan_and_no_negative_information(case):
     values = [1e-6, 1e6] if low is None else [-35.0, 35.0 if high else -1e-6]
     if high is not None and family.counts_trials:
         values += [low, high, -1e4, 1e4]
+    if family.is_ordinal:  # farther out, the two bounds of a class round to one
+        values = [-200.0, 200.0, 1e4]
     if family.name == "beta":  # a shape underflows to 0 beyond these
         values = [-5.0, min(values[1], 5.0)]
     for value in values:
         eta = np.zeros_like(case.eta)
         eta[0] = value
-        if (family.mean(eta) > family.bounds[1]).any() or (
-            low is None and (family.mean(eta) >= family.bounds[1]).any()
-        ):
+        top = case.given.mean(eta).max()
+        if top > family.bounds[1] or (low is None and top == family.bounds[1]):
             continue
         terms = family.terms(y, eta, case.auxiliary)
         for part in (terms.loss(), terms.gradient, terms.observed(), terms.expected()):
@@ -251,7 +266,7 @@ def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
     if not (family.can_separate and family.predictors == 1):
         assert not family.sides(y).any()
         return
-    y[0, :2] = 0.0, 1.0
+    y[:, :2] = np.eye(len(y))[:, [0, -1]] if family.is_ordinal else [0.0, 1.0]
     side = family.sides(y)
     eta = family.push(case.eta, side[None].astype(float))
     terms = family.terms(y, eta, np.zeros(0))
@@ -264,10 +279,11 @@ def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
 
 def test_the_start_has_the_mean_that_it_was_given(case):
     family = case.family
-    mean = family.mean(case.eta)[:, 0]
+    mean = case.given.mean(case.eta)[:, 0]
     start = family.start(mean, np.full(len(mean), 0.01))
     assert len(start) == family.predictors + family.auxiliary
-    assert_allclose(family.mean(start[: family.predictors, None])[:, 0], mean, 1e-7)
+    eta, auxiliary = np.split(start, [family.predictors])
+    assert_allclose(family.fitted(auxiliary).mean(eta[:, None])[:, 0], mean, 1e-7, 1e-8)
 
 
 def test_a_family_is_found_again_by_its_name(case):

@@ -83,7 +83,7 @@ def test_the_likelihood_is_the_sum_of_log_densities(family):
     ("formula", "family"),
     [
         ("y ~ x", "quasipoisson"),
-        ("y ~ x", "tweedie(2.5)"),
+        ("y ~ x", "tweedie(1)"),
         ("y / 3 ~ x", "poisson"),
     ],
 )

@@ -94,6 +94,8 @@ KINDS = {
     "beta": _kind("a ~ x", "beta"),
     "dirichlet": _kind("cbind(a, b, c) ~ x + g", "dirichlet"),
     "multinomial": _kind("choice ~ x + g", "multinomial"),
+    "ordinal": _kind("I(minimum(claims, 3)) ~ x + g + offset(log(z))", "ordinal"),
+    "power": _kind("I(claims * cost) ~ x + g", "tweedie"),
     "separated": _kind("sure ~ x + g + C(firm)", "binomial"),
     "separated_counts": _kind("none ~ x + g", "poisson"),
     "separated_classes": _kind("never ~ x + g", "multinomial"),
