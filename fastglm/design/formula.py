@@ -1,4 +1,4 @@
-"""A formula's text to its response, terms, offsets and absorbed effects."""
+"""A formula's text to its response, terms, offsets, and absorbed or random effects."""
 
 import ast
 import dataclasses
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span
+from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span, split_random
 from fastglm.design.transforms import Variable, function_name, variable
 from fastglm.errors import FormulaError
 from fastglm.expressions import Call, Column, Expr, columns, unparse
@@ -17,6 +17,7 @@ from fastglm.expressions.syntax import column_name, read, shown, tokens, unreada
 __all__ = [
     "Formula",
     "Key",
+    "RandomEffect",
     "Term",
     "Variable",
     "cbind_advice",
@@ -44,6 +45,21 @@ class Key:
 
 
 @dataclass(frozen=True)
+class RandomEffect:
+    """A normal effect for each level of a `group`: an intercept, or else a `slope`."""
+
+    group: Key
+    slope: Variable | None = None
+
+    @property
+    def name(self) -> str:
+        """``g`` for ``(1 | g)``, and ``x | g`` for ``(0 + x | g)``."""
+        if self.slope is None:
+            return self.group.name
+        return f"{self.slope.name} | {self.group.name}"
+
+
+@dataclass(frozen=True)
 class Formula:
     """A parsed formula. Its terms are in order of degree, then as written."""
 
@@ -53,6 +69,12 @@ class Formula:
     terms: tuple[Term, ...]  # Without the intercept and the offsets.
     offsets: tuple[Variable, ...]
     absorbed: tuple[Key, ...]
+    random: tuple[RandomEffect, ...] = ()
+
+    @property
+    def groups(self) -> tuple[Key, ...]:
+        """The distinct keys of the random effects."""
+        return tuple(dict.fromkeys(effect.group for effect in self.random))
 
 
 def parse_formula(text: str, available: tuple[str, ...] = ()) -> Formula:
@@ -63,8 +85,8 @@ def parse_formula(text: str, available: tuple[str, ...] = ()) -> Formula:
     text
         The formula.
     available
-        The data's columns. A ``.`` stands for those that neither the response nor an
-        absorbed effect uses.
+        The data's columns. A ``.`` stands for those that are not the response, an
+        absorbed effect or the group of a random effect.
 
     Examples
     --------
@@ -139,6 +161,9 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     absorbed = _absorbed(effects, text)
     taken = {name for outcome in response for name in columns(outcome.expr)}
     taken |= {key.name for key in absorbed}
+    right, bracketed = split_random(right)
+    random = _random_effects(bracketed, text)
+    taken |= {n for e in random for part in e.group.parts for n in columns(part)}
     other_case = {name.lower() for name in taken.difference(available)}
     rest = [n for n in available if n not in taken and n.lower() not in other_case]
     if not rest and any(token[0] == "." for token in right):
@@ -150,7 +175,7 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     ]
     terms, offsets = _without_offsets([t for t in products if t.variables], text)
     intercept = bool(products) and not products[0].variables
-    formula = Formula(text, response, intercept, terms, offsets, absorbed)
+    formula = Formula(text, response, intercept, terms, offsets, absorbed, random)
     _check_repeats(formula)
     return formula
 
@@ -238,8 +263,8 @@ def _key_part(run: Sequence[Token], text: str) -> Variable:
             return part
     raise unreadable(
         text,
-        "an absorbed effect or a cluster is a column (an odd name in backticks), a "
-        "function such as year(day), or a^b for pairs",
+        "a group, an absorbed effect or a cluster is a column (an odd name in "
+        "backticks), a function such as year(day), or a^b for pairs",
     )
 
 
@@ -247,6 +272,57 @@ def _key(run: Sequence[Token], text: str) -> Key:
     parts = [_key_part(piece, text) for piece in _split(run, "^")]
     name = "^".join(part.name for part in parts)
     return Key(name, tuple(dict.fromkeys(part.expr for part in parts)))
+
+
+def _random_effects(
+    runs: Sequence[Sequence[Token]], text: str
+) -> tuple[RandomEffect, ...]:
+    """The distinct effects of some terms such as ``1 | g``, which have lme4's grammar."""
+    groups: dict[frozenset[Expr], Key] = {}
+    effects = []
+    for run in runs:
+        independent = len(_split(run, "||")) > 1
+        sides = _split(run, "||" if independent else "|")
+        if len(sides) != 2 or not all(sides):
+            raise unreadable(text, "write a random effect as (1 | g) or (0 + x | g)")
+        slopes = _slopes(sides[0], text)
+        if len(slopes) > 1 and not independent:
+            left, right = map(span, sides)
+            raise unreadable(
+                text,
+                f"({left} | {right}) asks for correlated effects, which are not "
+                f"available; for independent ones, write ({left} || {right})",
+            )
+        for key in _nested_groups(sides[1], text):
+            group = groups.setdefault(frozenset(key.parts), key)
+            effects += [RandomEffect(group, slope) for slope in slopes]
+    return tuple(dict.fromkeys(effects))
+
+
+def _slopes(run: Sequence[Token], text: str) -> list[Variable | None]:
+    """What varies by group: None for the intercept, and the variable of each slope."""
+    expansion = Expansion(run, ())
+    terms = [[expansion.variables[n] for n in t] for t in expansion.terms().values()]
+    numbers = (None, "scale", "center")
+    if not terms or any(
+        len(t) > 1 or t[0].transform not in numbers for t in terms if t
+    ):
+        raise unreadable(
+            text,
+            "what varies by group is the intercept or the slope of one number, as in "
+            "(1 | g) or (0 + x | g); for a factor f within g, write (1 | g^f)",
+        )
+    return [term[0] if term else None for term in terms]
+
+
+def _nested_groups(run: Sequence[Token], text: str) -> list[Key]:
+    """The groups of ``g``, ``a^b`` or ``a:b``; ``a/b`` gives ``a`` and ``a^b``."""
+    groups, pieces = [], []
+    for nested in _split(run, "/"):
+        pieces += [_key(piece, text) for piece in _split(nested, ":")]
+        parts = dict.fromkeys(part for piece in pieces for part in piece.parts)
+        groups.append(Key("^".join(piece.name for piece in pieces), tuple(parts)))
+    return groups
 
 
 def _without_offsets(
@@ -269,6 +345,8 @@ def _check_repeats(formula: Formula) -> None:
     outcomes = {outcome.expr for outcome in formula.response}
     used = [(v.name, v.expr) for term in formula.terms for v in term.variables]
     used += [(key.name, part) for key in formula.absorbed for part in key.parts]
+    used += [(key.name, part) for key in formula.groups for part in key.parts]
+    used += [(e.slope.name, e.slope.expr) for e in formula.random if e.slope]
     for name, expr in used:
         if expr in outcomes:
             raise FormulaError(

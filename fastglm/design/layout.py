@@ -94,9 +94,15 @@ class Inputs:
 
     @cached_property
     def predictors(self) -> tuple[Variable, ...]:
-        """The distinct variables of the terms."""
-        terms = self.formula.terms
-        return tuple({v.name: v for term in terms for v in term.variables}.values())
+        """The distinct variables of the terms and of the random slopes."""
+        variables = [v for term in self.formula.terms for v in term.variables]
+        variables += [effect.slope for effect in self.formula.random if effect.slope]
+        return tuple({v.name: v for v in variables}.values())
+
+    @property
+    def coded_keys(self) -> tuple[Key, ...]:
+        """The keys that become factors: absorbed effects, then random effects' groups."""
+        return (*self.formula.absorbed, *self.formula.groups)
 
     @property
     def offsets(self) -> tuple[Variable, ...]:
@@ -122,7 +128,7 @@ class Inputs:
             if v is not None
         ]
         found += [(v.times, False) for v in self.predictors if v.times is not None]
-        keys = (*self.formula.absorbed, *self.keys)
+        keys = (*self.coded_keys, *self.keys)
         return found + [(part, True) for key in keys for part in key.parts]
 
     @cached_property
@@ -160,7 +166,15 @@ class VariableLayout:
 
     def __post_init__(self) -> None:
         self._check_response()
-        for key in (*self.inputs.formula.absorbed, *self.inputs.keys):
+        if self.inputs.formula.random:
+            raise FormulaError("There are no random effects; write y ~ x | firm.")
+        for slope in (effect.slope for effect in self.inputs.formula.random):
+            if slope and self.is_factor(slope):
+                raise FormulaError(
+                    f"A random slope needs a number, and {slope.name} holds labels. For "
+                    f"an effect of each label within a group g, write (1 | g^{slope.name})."
+                )
+        for key in (*self.inputs.coded_keys, *self.inputs.keys):
             for part in key.parts:
                 result_kind(part, self.kinds)
         for variable in self.numbers:
@@ -219,7 +233,7 @@ class VariableLayout:
         """The variables that become codes."""
         absorbed = (
             Variable(key.name, Call("^", key.parts), ABSORBED)
-            for key in self.inputs.formula.absorbed
+            for key in self.inputs.coded_keys
         )
         response = self.inputs.response if self.labelled else ()
         return (*filter(self.is_factor, self.inputs.predictors), *absorbed, *response)

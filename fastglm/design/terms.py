@@ -27,6 +27,7 @@ Token: TypeAlias = re.Match[str]
 Terms: TypeAlias = dict[frozenset[str], tuple[str, ...]]
 
 _INTERCEPT: frozenset[str] = frozenset()
+BARS = ("|", "||")
 
 
 def is_name(token: Token) -> bool:
@@ -41,6 +42,25 @@ def span(tokens: Sequence[Token]) -> str:
     return tokens[0].string[tokens[0].start() : tokens[-1].end()] if tokens else ""
 
 
+def split_random(run: Sequence[Token]) -> tuple[list[Token], list[Sequence[Token]]]:
+    """The tokens without the added terms such as ``(1 | g)``, and the inside of each."""
+    words = [*(token[0] for token in run), ""]
+    kept: list[Token] = []
+    random: list[Sequence[Token]] = []
+    depth, start, has_bar = 0, 0, False
+    for at, word in enumerate(words[:-1]):
+        if not depth:
+            start, has_bar = at, False
+        depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
+        has_bar |= depth == 1 and word in BARS
+        kept.append(run[at])
+        is_added = words[start] == "(" and words[start - 1] in ("+", "")
+        if has_bar and not depth and is_added and words[at + 1] in ("+", "-", ""):
+            random.append(run[start + 1 : at])
+            del kept[max(len(kept) - (at - start + 2), 0) :]  # with the sign before it
+    return kept, random
+
+
 class Expansion:
     """Reads one right-hand side by recursive descent, a method for each precedence."""
 
@@ -52,6 +72,8 @@ class Expansion:
 
     def terms(self) -> Terms:
         """All the terms as written, the intercept as the empty one."""
+        if not self._tokens:
+            return {_INTERCEPT: ()}
         terms = self._sum({_INTERCEPT: ()})
         if self._words[self._at]:
             raise self._unexpected()
@@ -75,9 +97,10 @@ class Expansion:
             return self._error(f"a term is missing after {shown(self._words[-2])}")
         if word in ("==", "!=", "<", "<=", ">", ">=", "%", "and", "or", "in"):
             return self._error(f"{word!r} belongs inside I(), as in I(x > 0)")
-        if word == "|":
+        if word in BARS:
             return self._error(
-                "there are no random effects; absorb fixed ones with y ~ x | firm"
+                "a random effect is added on its own, as in y ~ x + (1 | g); absorbed "
+                "effects follow one '|' at the end, as in y ~ x | firm"
             )
         return self._error(
             f"{shown(word)} is out of place; join terms with '+', and put backticks "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fastglm.design.formula import Key, Variable
+from fastglm.design.formula import Key, RandomEffect, Variable
 from fastglm.design.layout import Inputs
 from fastglm.design.levels import level_name
 from fastglm.expressions import Call, Column, Expr, Kind, Literal, resolve
@@ -39,6 +39,10 @@ def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]
         ),
         offsets=tuple(map(number, formula.offsets)),
         absorbed=tuple(map(key, formula.absorbed)),
+        random=tuple(
+            RandomEffect(key(e.group), e.slope and predictors[e.slope.name])
+            for e in formula.random
+        ),
     )
     typed = replace(
         inputs,
@@ -49,7 +53,7 @@ def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]
         fold_by=inputs.fold_by and key(inputs.fold_by),
     )
     used = [v.expr for v in (*typed.predictors, *typed.response)]
-    used += [part for k in (*formula.absorbed, *typed.keys) for part in k.parts]
+    used += [part for k in (*typed.coded_keys, *typed.keys) for part in k.parts]
     as_text = {name for expr in used for name in _unconverted(expr)}
     kinds = {
         name: (None if name in as_text else own.values) or own.kind or "number"

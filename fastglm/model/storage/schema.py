@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, field
 
-from fastglm.design.formula import Formula, Term
+from fastglm.design.formula import Formula, RandomEffect, Term
 from fastglm.design.layout import BINNED, Inputs, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
@@ -15,6 +15,12 @@ from fastglm.model.state import History, State, Statistics
 from fastglm.model.storage import parts
 from fastglm.model.storage.consistency import check_design, check_state, expect
 from fastglm.model.storage.parts import Floats, Index, Saved, SavedKey, SavedVariable
+
+
+class SavedRandomEffect(Saved):
+    original = RandomEffect
+    group: SavedKey
+    slope: SavedVariable | None
 
 
 class SavedFormula(Saved):
@@ -29,6 +35,7 @@ class SavedFormula(Saved):
     terms: list[Annotated[list[str], Meta(min_length=1, max_length=MAX_DEGREE)]]
     offsets: tuple[SavedVariable, ...]
     absorbed: tuple[SavedKey, ...]
+    random: tuple[SavedRandomEffect, ...] = ()
 
     def restore(self, **changes: Any) -> Formula:
         fields = super().restore()
@@ -96,7 +103,8 @@ def write_state(state: State) -> dict[str, Any]:
     learned = SavedFactor.__struct_fields__[1:]
     fields = {
         "formula": vars(design.formula)
-        | {"variables": inputs.predictors, "terms": terms},
+        | {"variables": inputs.predictors, "terms": terms}
+        | {"random": [vars(effect) for effect in design.formula.random]},
         "family": inputs.family,
         "weights": inputs.weights,
         "freq_weights": inputs.frequencies,
