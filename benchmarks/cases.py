@@ -406,6 +406,15 @@ def _distributed() -> list[Case]:
     ]
 
 
+def _against_r() -> list[Case]:
+    """Cases whose peer needs `Rscript` on the path, with the package `ordinal`."""
+    graded = replace(MOTOR, rows=500_000)
+    formula = "grade ~ age + car_age + bonus + power + fuel + brand + region"
+    peer = Entrant("R's `ordinal::clm`", "peers.clm", graded, {"formula": formula})
+    fastglm = ours(graded, formula=formula, family="ordinal")
+    return [Case("ordinal", "five ordered grades", fastglm, peer, faster=40)]
+
+
 TABLES = {
     "workloads": _workloads(),
     "memory": _memory(),
@@ -416,6 +425,7 @@ TABLES = {
     "start": _start(),
     "features": _features(),
     "variants": _variants(),
+    "r": _against_r(),
     "distributed": _distributed(),
 }
 CASES = {case.name: case for cases in TABLES.values() for case in cases}

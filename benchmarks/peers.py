@@ -1,7 +1,7 @@
 """The other libraries' side of each case. Only what stands under `with clock` is timed.
 
 Each gets factors as dictionaries or sparse columns, and scaled numbers where its solver
-is first-order. Unlike fastglm, only pyfixest and Spark compute standard errors.
+is first-order. Unlike fastglm, only pyfixest, R and Spark compute standard errors.
 """
 
 import os
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks import objective, tables
@@ -28,6 +29,13 @@ import sys, glum, pandas
 rows = pandas.read_parquet(sys.argv[1])
 model = glum.GeneralizedLinearRegressor(family="binomial", alpha=0)
 print(model.fit(rows.drop(columns="y"), rows["y"]).coef_)
+"""
+CLM_SCRIPT = """
+library(ordinal)
+rows <- read.csv("rows.csv", stringsAsFactors = TRUE)
+rows$grade <- ordered(rows$grade)
+time <- system.time(model <- clm(as.formula(commandArgs(TRUE)[1]), data = rows))
+cat(time[["elapsed"]], sprintf("%.17g", -2 * model$logLik))
 """
 
 
@@ -211,6 +219,17 @@ def pyfixest_linear(workload: Workload, lake: Path, clock: Clock) -> dict[str, A
             store_data=False,
         )
     return {"objective": [float(np.sum(model.resid() ** 2))]}
+
+
+def clm(workload: Workload, lake: Path, clock: Clock, formula: str) -> dict[str, Any]:
+    """Fit with R's `ordinal::clm`. R times itself, and leaves out reading the file."""
+    pyarrow.csv.write_csv(pq.read_table(lake), "rows.csv")
+    with clock:
+        output = subprocess.check_output(
+            ["Rscript", "-e", CLM_SCRIPT, formula], text=True
+        )
+    seconds, deviance = map(float, output.split())
+    return {"seconds": seconds, "peak": 0, "objective": [deviance]}
 
 
 def spark(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:

@@ -23,6 +23,7 @@ TITLES = {
     "start": "Cold start",
     "features": "Scoring, inference and summaries",
     "variants": "Other lakes, families and inputs",
+    "r": "Against R",
     "distributed": "Against distributed libraries",
 }
 Measured = list[tuple[Case, verdict.Record]]
