@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -21,6 +22,9 @@ Y = RNG.poisson(np.exp(0.5 * X[:, 0]))
 
 @parametrize_with_checks([GLMRegressor(), GLMClassifier(), GLMClassifier(alpha=0.01)])
 def test_scikit_learn_accepts_it(estimator, check):
+    if "sample_weight_equivalence" in check.func.__name__:
+        # It fits 30 columns to 15 rows, which leaves most predictions undetermined.
+        estimator = clone(estimator).set_params(unseen="reference")
     check(estimator)
 
 

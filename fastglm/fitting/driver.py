@@ -94,7 +94,7 @@ def _optimum(
             else:
                 solution = yield from best_optimum(search, start)
             check = None
-            if checks:
+            if checks or solution.step.singular:
                 check = yield from _check(problem, structure, objective, solution)
             sound = check is None or check.errors.max(initial=0) <= PIVOT_ERROR
             if detector and not (sound and solution.point.has_hessian):

@@ -17,9 +17,11 @@ from fastglm.fitting.starting import Start, cold_starts
 from fastglm.fitting.structure import Structure
 from fastglm.passes.derivatives import Derivatives
 from fastglm.passes.folds import Fold
-from fastglm.passes.sweep import Job, ask, together
+from fastglm.passes.objective import Objective, Point
+from fastglm.passes.sweep import Job, Sweeper, ask, together
 from fastglm.solve.newton import newton
 from fastglm.solve.newton_cholesky import NewtonCholesky
+from fastglm.solve.penalty_function import PenaltyFunction
 from fastglm.solve.steps import StoppingRule
 from fastglm.solve.surrogate import surrogate
 
@@ -32,6 +34,8 @@ SHARED_BYTES = 2**30
 _UNPENALISED_RULE, _ABOVE_TIE = StoppingRule(1e-8, 1e-7), 1e-7
 # As in glmnet, a ridge's path starts where that of this lasso share would.
 _LEAST_LASSO_SHARE = 1e-3
+# An anchor's Hessian guides a fit only if no row had this many times more curvature there.
+_MOST_ANCHOR_DRIFT = 20
 _GUIDE_RULE, _GUIDE_STEPS = StoppingRule(math.inf, ROUGH_DRIFT / 6, 0.0), 8
 
 
@@ -131,9 +135,11 @@ class Homotopy:
         self, alpha: float, rows: TrainingSet, guide: Start, whole: TrainingSet
     ) -> Job[FitResult]:
         """The fit from a guide. Its Hessian serves only the same free parameters."""
-        assert guide.hessian is not None
-        hessian = None
-        if alpha and _alike(rows.unpenalised.structure, whole.unpenalised.structure):
+        hessian, structures = (
+            None,
+            (rows.unpenalised.structure, whole.unpenalised.structure),
+        )
+        if guide.hessian is not None and alpha and _alike(*structures):
             hessian = guide.hessian * (rows.weight / whole.weight)
         return (yield from self._fit(alpha, rows, replace(guide, hessian=hessian)))
 
@@ -177,24 +183,43 @@ class Homotopy:
             )
             if not (yield from is_isolated(Search(least, objective), points[-1])):
                 return None
-        surrogates = [surrogate(objective, pilot, point) for point in points]
-        guides, last = [], rough[:1]
-        for at, penalty in enumerate(penalties):
-            nearest = int(np.abs(anchors - at).argmin())
-            corrected, rows = surrogates[nearest]
-            solver = NewtonCholesky(corrected, penalty, _GUIDE_RULE)
-            try:
-                guide = rows.run(
-                    newton(solver, [*last, rough[nearest]], rows, steps=_GUIDE_STEPS)
-                )
-                last, hessian = [guide.b], guide.point.observed
-            except ConvergenceError:
-                last, hessian = [rough[nearest]], points[nearest].expected
-            start = Start.at(objective.predictor(last[0]))
-            guides.append(
-                replace(start, hessian=hessian, bounds=points[0].sums.get("bounds"))
-            )
-        return guides
+        nearest = [points[np.abs(anchors - at).argmin()] for at in range(len(alphas))]
+        return (yield from _corrected(objective, pilot, penalties, nearest))
+
+
+def _corrected(
+    objective: Objective,
+    pilot: Sweeper,
+    penalties: list[PenaltyFunction],
+    anchors: list[Point],
+) -> Job[list[Start]]:
+    """For each penalty, the optimum of the surrogate at its anchor, and the Hessian there.
+
+    That Hessian is the anchor's exact one, but for what the pilot says has changed. So a
+    pass checks that no row has lost most of its curvature since the anchor.
+    """
+    surrogates = {point: surrogate(objective, pilot, point) for point in set(anchors)}
+    found: list[tuple[np.ndarray, np.ndarray]] = []
+    for penalty, anchor in zip(penalties, anchors):
+        corrected, rows = surrogates[anchor]
+        solver = NewtonCholesky(corrected, penalty, _GUIDE_RULE)
+        starts = [found[-1][0], anchor.b] if found else [anchor.b]
+        try:
+            guide = rows.run(newton(solver, starts, rows, steps=_GUIDE_STEPS))
+            found.append((guide.b, guide.point.observed))
+        except ConvergenceError:
+            found.append((anchor.b, anchor.expected))
+    drifts = yield from together(
+        *(objective.drift(b, anchor.b - b) for (b, _), anchor in zip(found, anchors))
+    )
+    return [
+        replace(
+            Start.at(objective.predictor(b)),
+            hessian=hessian if drift <= _MOST_ANCHOR_DRIFT else None,
+            bounds=anchors[0].sums.get("bounds"),
+        )
+        for (b, hessian), drift in zip(found, drifts)
+    ]
 
 
 def _alike(one: Structure, other: Structure) -> bool:

@@ -1,6 +1,7 @@
 """Newton steps from a Hessian matrix: an exact one, or one that is close."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,9 +23,13 @@ _SURROGATE_STEPS = 8
 _FARTHEST_SURROGATE = 5
 # Coordinate descent comes within this share of the error allowed.
 _DESCENT_SHARE = 1e-2
-# Means far too high have no observed curvature, so a step by it flies off. That shows as
-# a step whose square is this many times longer in the expected Hessian's norm.
-_OVERSHOOT = 10
+# The shares of the expected Hessian that are tried in turn. A step has flown off if its
+# square in the expected Hessian's norm exceeds both the deviance and `_OVERSHOOT` times
+# its own.
+_FISHER_SHARES, _OVERSHOOT = (0.0, 0.01, 0.1, 0.5), 10
+# A singular Hessian's diagonal grows by this share, and by enough that no coefficient
+# alone promises to gain more than `_MOST_GAIN` times the loss.
+_DAMPING, _MOST_GAIN = 1e-10, 1e6
 # An inexact Hessian is kept while each step is below this share of the last.
 _SLOWEST_CONTRACTION = 0.35
 
@@ -43,19 +48,39 @@ def quadratic_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Ste
 
 
 def exact_step(solver: StepSolver, point: Point) -> Step:
-    """Newton's step where the observed Hessian is a good guide, and else Fisher's."""
+    """Newton's step, or one that leans toward Fisher's as far as it must.
+
+    The observed Hessian may curve downward, or have almost no curvature where means are
+    far too high. A share of the expected one then keeps the step within reach.
+    """
     if point.expected is point.observed:
-        return quadratic_step(solver, point, point.observed)
-    try:
-        step = quadratic_step(solver, point, point.observed)
-    except IndefiniteError:
-        pass
-    else:
-        long = step.squared > solver.negligible(point)
-        expected = step.delta @ point.expected @ step.delta
-        if not (long and expected > _OVERSHOOT * step.squared):
+        return _damped_step(solver, point, point.observed)
+    for share in _FISHER_SHARES:
+        hessian = point.observed
+        if share:
+            hessian = hessian + share * (point.expected - hessian)
+        with suppress(IndefiniteError):
+            step = _damped_step(solver, point, hessian)
+            reach = max(_OVERSHOOT * step.squared, 2 * abs(point.loss))
+            if step.delta @ point.expected @ step.delta <= reach:
+                return step._replace(relative_error=1.0) if share else step
+    return _damped_step(solver, point, point.expected)._replace(relative_error=1.0)
+
+
+def _damped_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Step:
+    """The quadratic step, which also goes downhill where rows have lost their curvature.
+
+    Such a direction gets just enough for a step that the line search can shorten.
+    """
+    diagonal, scale = hessian.diagonal(), abs(point.loss) + solver.negligible(point)
+    least = point.gradient**2 / (_MOST_GAIN * scale + np.finfo(float).tiny)
+    if (np.abs(diagonal) >= least).all():
+        step = quadratic_step(solver, point, hessian)
+        if not step.singular:
             return step
-    return quadratic_step(solver, point, point.expected)._replace(relative_error=1.0)
+    damped = hessian + np.diag(np.maximum(_DAMPING * diagonal, least))
+    step = quadratic_step(solver, point, damped)
+    return step._replace(relative_error=1.0, singular=solver.penalty.smooth)
 
 
 @dataclass
@@ -94,8 +119,8 @@ class NewtonCholesky(StepSolver):
 class QuasiNewton(StepSolver):
     """Sums only gradients, and steps by a `hessian` from a nearby point or from the pilot.
 
-    How fast the steps shrink shows how wrong that Hessian is. If they shrink slowly, the
-    next pass sums the exact one. `bounds` are those of the columns, if they are known.
+    How fast the steps shrink shows how wrong that Hessian is. If they shrink slowly, all
+    later passes sum the exact one. `bounds` are those of the columns, if they are known.
     """
 
     hessian: np.ndarray
@@ -115,15 +140,12 @@ class QuasiNewton(StepSolver):
         """The step from a point, which needs no further pass."""
         yield from ()
         if point.has_hessian:
-            step = exact_step(self, point)
-            self.hessian = point.expected if step.relative_error else point.observed
-            self._last_squared, self._stale = step.squared, False
-            return step
+            return exact_step(self, point)
         try:
             step = quadratic_step(self, point, self.hessian)
         except IndefiniteError:
             step = quadratic_step(self, point, np.diag(np.abs(self.hessian.diagonal())))
-            self._last_squared = step.squared
+            step = step._replace(singular=True)
         # Each step is the error that the last one left. The next may leave more of its
         # own, since the best-known directions go first. Of a first step nothing is known.
         error = 1.0
@@ -132,5 +154,6 @@ class QuasiNewton(StepSolver):
             error = min(3 * contraction + 0.1, 1.0)
             self._stale = contraction > _SLOWEST_CONTRACTION
         self._last_squared = step.squared
-        self._stale |= step.singular
+        if step.singular:
+            self._stale, error = True, math.inf
         return step._replace(relative_error=max(step.relative_error, error))

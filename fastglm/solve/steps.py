@@ -61,7 +61,7 @@ class StoppingRule(NamedTuple):
     def is_met(self, step: Step, decrement: float, drift: float) -> bool:
         """Whether the point after this step is close enough to the optimum."""
         left = decrement * (drift + step.relative_error + _SOLVING_ERROR)
-        return drift <= self.drift and not left > self.error / 2
+        return drift <= self.drift and (self.proposes or left <= self.error / 2)
 
 
 @dataclass

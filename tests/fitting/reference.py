@@ -42,12 +42,12 @@ FAMILIES = {
 FIXED = ("binomial", "poisson", "exponential", "negative_binomial(2.0)")
 
 
-def fit(*args, **options):
-    """`fastglm.fit`, whose warnings the tests read from the model."""
+def fit(*args, call=None, **options):
+    """`fastglm.fit`, or another `call`, whose warnings the tests read from the model."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.simplefilter("ignore", fastglm.FitWarning)
-        return fastglm.fit(*args, **options)
+        return (call or fastglm.fit)(*args, **options)
 
 
 @contextmanager
