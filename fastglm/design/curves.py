@@ -1,5 +1,6 @@
 """Splines, polynomials and scalings, all as piecewise polynomials."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,11 +8,14 @@ import numpy as np
 from fastglm.design.formula import Variable
 from fastglm.errors import DataError, FormulaError
 from fastglm.kernels.columns import piecewise
+from fastglm.kernels.tabulated import Intervals, Margin
 
 # A polynomial is aliased if lower degrees leave under 1e-7 of it; this is the square.
 DEGENERATE = 1e-14
 # A remainder this small is rounding: the sample has no more distinct values.
 EXHAUSTED = 1e-12
+# With more distinct values, multiplying by the basis costs a view more than it saves.
+MOST_TABULATED = 2**13
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,42 @@ class Curve:
         """Each row's consecutive non-zero values, and the column of the first."""
         out = np.empty((self.table.shape[1], len(x)))
         return out, self.first[self._evaluate(x, 0 * self.first, out)]
+
+    def margin(self, values: np.ndarray | None) -> Margin | None:
+        """The curve as tables, given its number's distinct `values` if that is coded.
+
+        A polynomial has none unless the values are few.
+        """
+        is_spline = len(self.starts) > 1 and self.size > 1
+        intervals = self._intervals() if is_spline else None
+        if values is not None and len(values) <= MOST_TABULATED:
+            basis = np.ascontiguousarray(self.columns(values).T)
+            return Margin(np.abs(basis).max(axis=0), values, basis, intervals)
+        if intervals is None:
+            return None
+        # A polynomial lies within the range of its Bernstein coefficients. On an interval
+        # without a width, the rows fitted are all at the start.
+        shares = np.where(
+            intervals.bounded[:, None], [1, 1 / 3, 1 / 3, 1], [1, 0, 0, 0]
+        )
+        largest = np.abs(intervals.table * shares[:, :, None]).max(axis=(0, 1))
+        return Margin(largest, values, None, intervals)
+
+    def _intervals(self) -> Intervals:
+        """The spline in Bernstein polynomials, whose sums do not cancel as powers' do."""
+        count, nonzero, terms = self.table.shape
+        end = self.fitted_range[1] if self.fitted_range else self.starts[-1]
+        widths = np.diff(self.starts, append=end)
+        bounded = widths > 0
+        widths = np.where(bounded, widths, self.unit)
+        powers = np.zeros((count, 4, self.size))
+        for at, first in enumerate(self.first):
+            powers[at, :terms, first : first + nonzero] = self.table[at].T[::-1]
+        powers *= ((widths / self.unit)[:, None] ** np.arange(4))[:, :, None]
+        # u^n is u^n (u + (1 - u))^(3 - n), expanded.
+        change = [[math.comb(3 - n, 3 - j) for n in range(4)] for j in range(4)]
+        table = np.where(bounded[:, None, None], np.array(change) @ powers, powers)
+        return Intervals(self.starts, 1 / widths, bounded.astype(float), table)
 
 
 def quantile_levels(variable: Variable) -> np.ndarray:

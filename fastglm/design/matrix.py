@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +18,15 @@ from fastglm.design.rows import Rows, code_type
 from fastglm.errors import FormulaError
 from fastglm.kernels.block import Block
 from fastglm.kernels.columns import recode
+from fastglm.kernels.tabulated import Tabulated, Tensor
 
 INTERCEPT = "Intercept"
 # From this many columns on, a spline is cheaper as its four values than as all of them.
 SPARSE_SPLINE = 13
+# Curves are tabulated from this many columns on; fewer are as quick written out.
+LEAST_TABULATED = 4
+# The ways to tabulate a product, which are all compared, triple with each curve.
+MOST_TABULATED_CURVES = 3
 
 
 class Product(NamedTuple):
@@ -252,47 +257,92 @@ class Design:
         ]
         return np.array(dense, np.intp), _ordered(slots)
 
+    @cached_property
+    def _ends(self) -> tuple[int, ...]:
+        """The column after each sparse product."""
+        return tuple(sorted(p.span.stop for p in self.products if not p.dense))
+
+    @cached_property
+    def tensors(self) -> dict[int, Tensor]:
+        """The products of curves that a fit's passes tabulate, by their first columns."""
+        curves = {
+            at: curve for product in self.products for at, curve in product.curves
+        }
+        margins = {at: c.margin(self.layout.tables.get(at)) for at, c in curves.items()}
+        tensors = {}
+        for product in self.products:
+            own = [margin for at, _ in product.curves if (margin := margins[at])]
+            if (
+                len(own) == len(product.curves) <= MOST_TABULATED_CURVES
+                and product.size >= LEAST_TABULATED * product.cells
+            ):
+                tensors[product.start] = Tensor(
+                    product.start, tuple(own), product.cells
+                )
+        return tensors
+
     def block(self, rows: Rows, known: Mapping[int, np.ndarray] | None = None) -> Block:
         """Settled rows as a block. A factor has no effect where `known` says it is not."""
-        if self._direct is not None and not known:
-            dense, slots = self._direct
-            numbers, codes, start = rows.numbers, rows.codes, rows.start
-            if any(at < self._predictors.stop for at in rows.coded):
-                numbers, start = rows.matrix(self._predictors), 0
-                codes = np.ascontiguousarray(codes[:, rows.window])
-        else:
-            numbers, dense, codes, slots = self._expand(rows, known or {})
-            start = 0
-        centre, stop = np.zeros(len(dense)), start + len(rows)
-        return Block(numbers, dense, centre, codes, slots, start, stop, self.width)
+        if self._direct is None or known:
+            return self._expand(rows, known or {}, {})
+        dense, slots = self._direct
+        numbers, codes, start = rows.numbers, rows.codes, rows.start
+        if any(at < self._predictors.stop for at in rows.coded):
+            numbers, start = rows.matrix(self._predictors), 0
+            codes = np.ascontiguousarray(codes[:, rows.window])
+        centre, window = np.zeros(len(dense)), (start, start + len(rows))
+        return Block(
+            numbers, dense, centre, codes, slots, *window, self.width, self._ends
+        )
+
+    def tabulated_block(self, rows: Rows) -> Block:
+        """The same block for a fit's passes, with the `tensors` not written out."""
+        if self.tensors and self.layout.tables.keys() <= rows.coded.keys():
+            return self._expand(rows, {}, self.tensors)
+        return self.block(rows)
+
+    def _cells(self, rows: Rows, product: Product) -> np.ndarray | None:
+        """Each row's combination of the levels of a product's factors, if it has any."""
+        cell, kind = None, code_type(self.width)
+        for at in product.factors:
+            level = rows.codes[at, rows.window].astype(kind, copy=False)
+            cell = level if cell is None else cell * kind(self.factors[at].size) + level
+        return cell
+
+    def _curve_numbers(self, rows: Rows, product: Product) -> tuple[np.ndarray, ...]:
+        """The number under each of a product's curves, as codes if it has a table."""
+        return tuple(
+            rows.coded[at].codes[rows.window]
+            if at in self.layout.tables
+            else rows.number(at)
+            for at, _ in product.curves
+        )
 
     def _expand(
-        self, rows: Rows, known: Mapping[int, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Evaluate the interactions and curves into new matrices."""
-        plain, kind = rows.matrix(self._predictors), code_type(self.width)
+        self, rows: Rows, known: Mapping[int, np.ndarray], tensors: Mapping[int, Tensor]
+    ) -> Block:
+        """Evaluate the interactions, and the curves outside `tensors`, into new matrices."""
+        number = cache(rows.number)
         numbers: list[np.ndarray] = []
         codes: list[np.ndarray] = []
-        dense, slots = [], []
+        dense, slots, tabulated = [], [], []
         for product in self.products:
-            values: list[np.ndarray | None] = [None]
-            scales = [plain[at] for at in product.numbers]
-            for scale in scales + [known[at] for at in product.factors if at in known]:
-                values = [_times(values[0], scale)]
-            cell = None
-            for at in product.factors:
-                level = rows.codes[at, rows.window].astype(kind, copy=False)
-                cell = (
-                    level
-                    if cell is None
-                    else cell * kind(self.factors[at].size) + level
-                )
+            scales = [number(at) for at in product.numbers]
+            scales += [known[at] for at in product.factors if at in known]
+            scale, cell = reduce(_times, scales, None), self._cells(rows, product)
+            if tensor := tensors.get(product.start):
+                own = self._curve_numbers(rows, product)
+                tabulated.append(Tabulated(tensor, own, cell, scale))
+                if product.dense:
+                    dense += [-1] * product.size
+                continue
+            values = [scale]
             for at, curve in product.curves:
                 if product.local:
-                    parts, first = curve.nonzeros(plain[at])
+                    parts, first = curve.nonzeros(number(at))
                     cell = first * product.cells + (0 if cell is None else cell)
                 else:
-                    parts = curve.columns(plain[at])
+                    parts = curve.columns(number(at))
                 values = [_times(value, part) for value in values for part in parts]
             codes += [] if cell is None else [cell]
             for n, value in enumerate(values):
@@ -304,11 +354,17 @@ class Design:
                     slots.append(
                         (len(codes) - 1, product.start + n * product.cells, row)
                     )
-        return (
-            np.array(numbers, float).reshape(-1, len(rows)),
+        return Block(
+            np.array(numbers, float).reshape(len(numbers), len(rows)),
             np.array(dense, np.intp),
-            np.array(codes, kind).reshape(-1, len(rows)),
+            np.zeros(len(dense)),
+            np.array(codes, code_type(self.width)).reshape(len(codes), len(rows)),
             _ordered(slots),
+            0,
+            len(rows),
+            self.width,
+            self._ends,
+            tuple(tabulated),
         )
 
 

@@ -1,11 +1,13 @@
 """A piece of the design matrix, and its products with vectors."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.jit import kernel
 from fastglm.kernels.bundles import bundled
+from fastglm.kernels.tabulated import ONES, Tabulated
 
 
 class Block(NamedTuple):
@@ -15,7 +17,11 @@ class Block(NamedTuple):
     column `j` is `numbers[dense[j]] - centre[j]`. Each slot gives every row one sparse
     entry: slot `s` puts it in column `slots[s, 1] + codes[slots[s, 0]]`, with the value
     `numbers[slots[s, 2]]`, or 1 where that index is negative. Slots of ones come first,
-    and their columns end before any slot that starts later.
+    and their columns end before any slot that starts later. No slot runs across one of
+    the `ends`.
+
+    The columns of the `tabulated` curves have no slots, and a negative entry in `dense`.
+    Code that reads `numbers` and `slots` itself needs a block without them.
     """
 
     numbers: np.ndarray
@@ -26,11 +32,41 @@ class Block(NamedTuple):
     start: int
     stop: int
     width: int
+    ends: tuple[int, ...] = ()
+    tabulated: tuple[Tabulated, ...] = ()
 
     @property
     def rows(self) -> int:
         """The number of rows."""
         return self.stop - self.start
+
+    @property
+    def stored_columns(self) -> np.ndarray:
+        """The constant, and the dense columns that are not tabulated."""
+        return np.append(0, 1 + np.flatnonzero(self.dense >= 0))
+
+    def slot_stops(self) -> list[int]:
+        """For each slot, a column that all its entries come before."""
+        ends = [*self.ends, self.width]
+        edges = sorted(ends + self.slots[:, 1].tolist())
+        return [
+            edges[bisect_right(edges, start)]
+            if row < 0
+            else ends[bisect_right(ends, start)]
+            for _, start, row in self.slots.tolist()
+        ]
+
+    def sparse_part(self) -> "Block":
+        """The block in which the dense columns are zero."""
+        sparse = (t for t in self.tabulated if t.tensor.start > len(self.dense))
+        return self._replace(dense=self.dense[:0], tabulated=tuple(sparse))
+
+    def stored_dense(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`numbers`, `dense` and `centre`, without the tabulated columns."""
+        if not self.tabulated:
+            return self.numbers, self.dense, self.centre
+        stored = np.flatnonzero(self.dense >= 0)
+        return self.numbers, self.dense[stored], self.centre[stored]
 
 
 def _tile(block: Block, vectors: int) -> int:
@@ -42,7 +78,12 @@ def product(block: Block, coefficients: np.ndarray) -> np.ndarray:
     """`X b` for each row `b` of `coefficients`, as the rows of the result."""
     coefficients = np.ascontiguousarray(coefficients)
     out = np.empty((len(coefficients), block.rows))
-    _dense_product(*block[:3], block.start, coefficients, out, _tile(block, len(out)))
+    dense = coefficients
+    if block.tabulated:
+        dense = coefficients.take(block.stored_columns, axis=1)
+    _dense_product(
+        *block.stored_dense(), block.start, dense, out, _tile(block, len(out))
+    )
     numbers, slots = block.numbers, block.slots
     if bundles := bundled(slots, block.width, block.rows):
         cells, slots = bundles.codes(block.codes, block.start, block.rows), bundles.rest
@@ -50,13 +91,22 @@ def product(block: Block, coefficients: np.ndarray) -> np.ndarray:
         _sparse_product(numbers, cells, bundles.slots, 0, table, out)
     if len(slots):
         _sparse_product(numbers, block.codes, slots, block.start, coefficients, out)
+    if block.tabulated:
+        _tabulated_product(block, coefficients, out)
     return out
 
 
 def add_transposed(block: Block, vectors: np.ndarray, out: np.ndarray) -> None:
     """Add `X'r` for each row `r` of `vectors` to the same row of `out`."""
     vectors = np.ascontiguousarray(vectors)
-    _dense_transposed(*block[:3], block.start, vectors, out, _tile(block, len(out)))
+    dense, tile = block.stored_dense(), _tile(block, len(out))
+    if block.tabulated:
+        sums = np.zeros((len(out), 1 + len(dense[1])))
+        _dense_transposed(*dense, block.start, vectors, sums, tile)
+        out[:, block.stored_columns] += sums
+        _tabulated_transposed(block, vectors, out)
+    else:
+        _dense_transposed(*dense, block.start, vectors, out, tile)
     numbers, slots = block.numbers, block.slots
     if bundles := bundled(slots, block.width, block.rows):
         cells, slots = bundles.codes(block.codes, block.start, block.rows), bundles.rest
@@ -65,6 +115,49 @@ def add_transposed(block: Block, vectors: np.ndarray, out: np.ndarray) -> None:
         bundles.gather(sums, out)
     if len(slots):
         _sparse_transposed(numbers, block.codes, slots, block.start, vectors, out)
+
+
+def _as_factors(block: Block) -> tuple[list[Tabulated], Block | None]:
+    """The tabulated curves with one value in a row, and a block with a slot for each."""
+    single = [t for t in block.tabulated if t.tensor.forms[0].values == 1]
+    if not single:
+        return single, None
+    single.sort(key=lambda curves: curves.scale is not None)
+    codes, slots, width = [], [], 0
+    scales: list[np.ndarray] = []
+    for at, curves in enumerate(single):
+        cells, values = curves.entries(curves.tensor.forms[0])
+        codes.append(cells)
+        slots.append((at, width, -1 if values is ONES else len(scales)))
+        if values is not ONES:
+            scales.append(values[:, 0])
+        width += curves.tensor.forms[0].cells
+    numbers = np.array(scales, float).reshape(len(scales), block.rows)
+    dense = numbers, block.dense[:0], block.centre[:0]
+    return single, Block(*dense, np.array(codes), np.array(slots), 0, block.rows, width)
+
+
+def _tabulated_product(block: Block, coefficients: np.ndarray, out: np.ndarray) -> None:
+    single, cells = _as_factors(block)
+    if cells is not None:
+        table = np.hstack([curves.table(coefficients)[:, :, 0] for curves in single])
+        _sparse_product(cells.numbers, cells.codes, cells.slots, 0, table, out)
+    for curves in block.tabulated:
+        if curves not in single:
+            curves.add_product(coefficients, out)
+
+
+def _tabulated_transposed(block: Block, vectors: np.ndarray, out: np.ndarray) -> None:
+    single, cells = _as_factors(block)
+    if cells is not None:
+        sums = np.zeros((len(out), cells.width))
+        _sparse_transposed(cells.numbers, cells.codes, cells.slots, 0, vectors, sums)
+        for curves, start in zip(single, cells.slots[:, 1].tolist()):
+            stop = start + curves.tensor.forms[0].cells
+            curves.add_gathered(sums[:, start:stop], out)
+    for curves in block.tabulated:
+        if curves not in single:
+            curves.add_transposed(vectors, out)
 
 
 @kernel

@@ -9,12 +9,16 @@ import numpy as np
 from fastglm.jit import kernel, ordered_kernel
 from fastglm.kernels.block import Block
 from fastglm.kernels.lanes import LANES, add_lanes, aligned_zeros, padded
+from fastglm.kernels.pairs import add_pairs, pair_layout
+from fastglm.kernels.tabulated_gram import TabulatedSums
 
 _TILE = 512
 # Spare entries, so that the columns of a tile do not share their cache sets.
 _PADDING = 8
 # From this many vectors of weights on, products of columns are formed, in such groups.
 _MANY, _GROUP = 15, 24
+# Beyond this many sparse columns, memory matters more than whole cache lines.
+_MOST_PADDED = 2**17
 
 
 @lru_cache(8)
@@ -30,82 +34,109 @@ class Gram:
     """
 
     def __init__(self, block: Block, vectors: int = 1, pairs: bool = True) -> None:
-        self.leading = leading = 1 + len(block.dense)
-        sparse = block.width - leading
-        self.dense = np.zeros((vectors, leading + 3, leading + 3))
-        # For each sparse column: its products with the leading columns, then itself.
-        self.cross = aligned_zeros(vectors, sparse, padded(leading + 1))
-        self.pairs = np.zeros((vectors, *[sparse if pairs else 0] * 2))
+        self.leading, self.width = 1 + len(block.dense), block.width
+        self._stored = block.stored_columns
+        stored, sparse = len(self._stored), block.width - self.leading
+        self._dense = np.zeros((vectors, stored + 3, stored + 3))
+        # For each sparse column: its products with the stored columns, then with itself.
+        # Unpadded rows are added to past their end, with zeros, so spare ones follow.
+        length = padded(stored + 1) if sparse <= _MOST_PADDED else stored + 1
+        self._cross = aligned_zeros(vectors, sparse + LANES if sparse else 0, length)
+        self._layout = pair_layout(
+            block if pairs else block._replace(slots=block.slots[:0])
+        )
+        self._pairs = np.zeros((vectors, self._layout.size))
+        self._tabulated = TabulatedSums(pairs)
 
     def add(self, block: Block, weights: np.ndarray) -> None:
         """Add a block's rows, with one row of `weights` for each sum."""
         weights = np.ascontiguousarray(weights)
-        tiles = aligned_zeros(2, self.leading + 3, _TILE + _PADDING)
+        stored, dense = len(self._stored), block.stored_dense()
+        tiles = aligned_zeros(2, stored + 3, _TILE + _PADDING)
         slots = block.slots - np.array([0, self.leading, 0])
-        sparse = (block.numbers, block.codes, slots, block.start, weights)
+        sparse = (block.codes, slots, block.start, weights)
         # Slots need the tile while it is still in the cache; dense columns alone do not
         # return to Python between tiles.
         if len(slots):
-            by_row = aligned_zeros(_TILE, self.cross.shape[2])
-            rows = (*block[:4], slots, block.start, weights)
-            _mixed(*rows, tiles, by_row, self.dense, self.cross)
-        elif len(weights) >= _MANY and self.leading >= _MANY:
+            by_row = aligned_zeros(_TILE, padded(stored + 1))
+            _mixed(*dense, *sparse, tiles, by_row, self._dense, self._cross)
+        elif len(weights) >= _MANY and stored >= _MANY:
             self._add_many(block, weights, tiles)
         else:
-            _dense(*block[:3], block.start, weights, tiles, self.dense)
-        if len(slots) > 1 and self.pairs.size:
-            _pairs(*sparse, self.pairs)
+            _dense(*dense, block.start, weights, tiles, self._dense)
+        if self._layout.size:
+            add_pairs(block.numbers, *sparse, self._layout.rows, self._pairs)
+        if block.tabulated:
+            self._tabulated.add(block, weights)
 
     def _add_many(self, block: Block, weights: np.ndarray, tiles: np.ndarray) -> None:
-        i, j = _lower(self.leading).nonzero()
+        i, j = _lower(len(self._stored)).nonzero()
         pairs = np.resize(np.c_[i, j], (-(-len(i) // _GROUP), _GROUP, 2))
         left, right = (
             aligned_zeros(n + 3, _TILE + _PADDING) for n in (len(weights), _GROUP)
         )
         out = np.zeros((len(pairs), len(left), len(right)))
-        _many(*block[:3], block.start, weights, tiles, left, right, pairs, out)
+        dense = block.stored_dense()
+        _many(*dense, block.start, weights, tiles, left, right, pairs, out)
         sums = (
             out[:, : len(weights), :_GROUP].transpose(1, 0, 2).reshape(len(weights), -1)
         )
-        self.dense[:, i, j] += sums[:, : len(i)]
+        self._dense[:, i, j] += sums[:, : len(i)]
+
+    def shrink(self) -> None:
+        """Free the tables of tabulated curves, which can be far larger than their sums."""
+        self._tabulated.fold()
 
     def copy(self) -> Self:
         """Independent sums."""
+        self.shrink()
         return copy.deepcopy(self)
 
     def __iadd__(self, other: Self) -> Self:
-        self.dense += other.dense
-        self.cross += other.cross
-        self.pairs += other.pairs
+        self._dense += other._dense
+        self._cross += other._cross
+        self._pairs += other._pairs
+        self._tabulated += other._tabulated
         return self
 
     def __sizeof__(self) -> int:
-        return self.dense.nbytes + self.cross.nbytes + self.pairs.nbytes
+        arrays = self._dense, self._cross, self._pairs
+        return sum(array.nbytes for array in arrays) + self._tabulated.__sizeof__()
+
+    def _first_columns(self, vector: int, wide: int) -> np.ndarray:
+        """The matrix's first `wide` columns, without the products of two slots."""
+        stored, leading = self._stored, self.leading
+        out, size = np.zeros((self.width, wide)), len(stored)
+        half = self._dense[vector, :size, :size]
+        corner = np.where(_lower(size), half, half.T)
+        cross = self._cross[vector, : self.width - leading, :size]
+        columns = slice(0, size) if size == leading else stored
+        out[columns if size == leading else stored[:, None], columns] = corner
+        out[leading:, columns] = cross
+        if wide > leading:
+            out[columns, leading:] = cross.T
+        for part in self._tabulated.fold():
+            part.add_to(vector, out)
+        return out
 
     def border(self, vector: int = 0) -> np.ndarray:
         """The products of every column with the constant and the dense columns."""
-        half = self.dense[vector, : self.leading, : self.leading]
-        return np.vstack(
-            [
-                np.where(_lower(self.leading), half, half.T),
-                self.cross[vector, :, : self.leading],
-            ]
-        )
+        return self._first_columns(vector, self.leading)
 
     def diagonal(self, vector: int = 0) -> np.ndarray:
         """The product of each column with itself."""
-        dense = self.dense[vector].diagonal()[: self.leading]
-        return np.concatenate([dense, self.cross[vector, :, self.leading]])
+        out, size = np.zeros(self.width), len(self._stored)
+        out[self._stored] = self._dense[vector].diagonal()[:size]
+        out[self.leading :] = self._cross[vector, : self.width - self.leading, size]
+        self._tabulated.add_diagonal(vector, out)
+        return out
 
     def matrix(self, vector: int = 0) -> np.ndarray:
         """The whole symmetric matrix."""
-        border, leading = self.border(vector), self.leading
-        if len(border) == leading:
-            return border
-        out = np.empty((len(border), len(border)))
-        out[:, :leading], out[:leading] = border, border.T
-        np.add(self.pairs[vector], self.pairs[vector].T, out=out[leading:, leading:])
-        np.fill_diagonal(out, self.diagonal(vector))
+        out, leading = self._first_columns(vector, self.width), self.leading
+        if self.width > leading:
+            self._layout.add_to(self._pairs[vector], out[leading:, leading:])
+            np.fill_diagonal(out, self.diagonal(vector))
         return out
 
 
@@ -237,7 +268,7 @@ def _mixed(
                 weighted = tiles[1, j % size]
                 for r in range(len(w)):
                     by_row[r, j] = weighted[r]
-            sums, lanes, s = cross[v], by_row.shape[1], 0
+            sums, lanes, length, s = cross[v], by_row.shape[1], cross.shape[2], 0
             while s < len(slots):
                 c0, at0 = codes[slots[s, 0], at:], slots[s, 1]
                 if slots[s, 2] >= 0:
@@ -246,60 +277,20 @@ def _mixed(
                         by_row[r, size] = x[r] * w[r]
                     for j in range(0, lanes, LANES):
                         for r in range(len(w)):
-                            to = (at0 + c0[r]) * lanes + j
+                            to = (at0 + c0[r]) * length + j
                             add_lanes(sums, to, by_row, r * lanes + j, x[r])
                     s += 1
                 elif s + 1 < len(slots) and slots[s + 1, 2] < 0:
                     c1, at1 = codes[slots[s + 1, 0], at:], slots[s + 1, 1]
                     for j in range(0, lanes, LANES):
                         for r in range(len(w)):
-                            to0, to1 = (at0 + c0[r]) * lanes, (at1 + c1[r]) * lanes
+                            to0, to1 = (at0 + c0[r]) * length, (at1 + c1[r]) * length
                             add_lanes(sums, to0 + j, by_row, r * lanes + j, 1.0)
                             add_lanes(sums, to1 + j, by_row, r * lanes + j, 1.0)
                     s += 2
                 else:
                     for j in range(0, lanes, LANES):
                         for r in range(len(w)):
-                            to = (at0 + c0[r]) * lanes + j
+                            to = (at0 + c0[r]) * length + j
                             add_lanes(sums, to, by_row, r * lanes + j, 1.0)
                     s += 1
-
-
-@kernel
-def _pairs(
-    numbers: np.ndarray,
-    codes: np.ndarray,
-    slots: np.ndarray,
-    start: int,
-    weights: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Add each product of two slots once, on either side of the diagonal."""
-    for v in range(len(weights)):
-        w, sums = weights[v], out[v]
-        for a in range(1, len(slots)):
-            left, row, b = codes[slots[a, 0], start:], np.uint64(slots[a, 1]), 0
-            while b < a:
-                c0, at0 = codes[slots[b, 0], start:], np.uint64(slots[b, 1])
-                if slots[a, 2] >= 0:
-                    x = numbers[slots[a, 2], start:]
-                    z = numbers[slots[b, 2], start:] if slots[b, 2] >= 0 else x
-                    both = slots[b, 2] >= 0
-                    for r in range(len(w)):
-                        value = w[r] * x[r] * (z[r] if both else 1.0)
-                        sums[row + left[r], at0 + c0[r]] += value
-                    b += 1
-                elif b + 2 < a:
-                    c1, at1 = codes[slots[b + 1, 0], start:], np.uint64(slots[b + 1, 1])
-                    c2, at2 = codes[slots[b + 2, 0], start:], np.uint64(slots[b + 2, 1])
-                    for r in range(len(w)):
-                        value, i = w[r], row + left[r]
-                        j0, j1, j2 = at0 + c0[r], at1 + c1[r], at2 + c2[r]
-                        sums[i, j0] += value
-                        sums[i, j1] += value
-                        sums[i, j2] += value
-                    b += 3
-                else:
-                    for r in range(len(w)):
-                        sums[row + left[r], at0 + c0[r]] += w[r]
-                    b += 1

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-LANES = 8
+LANES, HALF = 8, 4
 
 
 def padded(count: int) -> int:
@@ -27,12 +27,11 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     return space[start : start + size].reshape(shape)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def add_lanes(typing: Any, out: Any, to: Any, rows: Any, at: Any, scale: Any) -> Any:
-    """`out.flat[to : to + LANES] += scale * rows.flat[at : at + LANES]`, unchecked."""
+def _adder(lanes: int) -> Any:
+    """An unchecked `out.flat[to : to + lanes] += scale * rows.flat[at : at + lanes]`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.DoubleType(), LANES)
+        vector = ir.VectorType(ir.DoubleType(), lanes)
 
         def address(position: int) -> Any:
             kind, (array, index) = signature.args[position], arguments[position:][:2]
@@ -40,7 +39,7 @@ def add_lanes(typing: Any, out: Any, to: Any, rows: Any, at: Any, scale: Any) ->
             return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
         factor = ir.Constant(vector, ir.Undefined)
-        for lane in range(LANES):
+        for lane in range(lanes):
             factor = builder.insert_element(factor, arguments[4], ir.IntType(32)(lane))
         target = address(0)
         added = builder.fmul(builder.load(address(2), align=8), factor)
@@ -48,4 +47,10 @@ def add_lanes(typing: Any, out: Any, to: Any, rows: Any, at: Any, scale: Any) ->
             builder.fadd(builder.load(target, align=8), added), target, align=8
         )
 
-    return numba.void(out, numba.intp, rows, numba.intp, numba.float64), generate
+    def add(typing: Any, out: Any, to: Any, rows: Any, at: Any, scale: Any) -> Any:
+        return numba.void(out, numba.intp, rows, numba.intp, numba.float64), generate
+
+    return intrinsic(add)
+
+
+add_lanes, add_half = _adder(LANES), _adder(HALF)

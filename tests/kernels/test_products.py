@@ -96,7 +96,6 @@ def test_gram_without_pairs_keeps_its_border_and_diagonal(case):
     gram, x = Gram(block, len(weights), pairs=False), expanded(block)
     gram.add(block, weights)
     whole = x.T @ (x * weights[-1][:, None])
-    assert gram.pairs.size == 0
     assert_close(gram.border(len(weights) - 1), whole[:, : 1 + len(block.dense)])
     assert_close(gram.diagonal(len(weights) - 1), whole.diagonal())
 
