@@ -43,9 +43,20 @@ class Basis:
     mixes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     cells: tuple[CellCentring, ...] = ()
 
+    def suits(self, block: Block) -> bool:
+        """Whether `apply` takes this block: no tabulated curve is centred by cell."""
+        return not any(
+            curves.tensor.span.start <= column < curves.tensor.span.stop
+            for curves in block.tabulated
+            for step in self.cells
+            for column in (step.start, step.earlier)
+        )
+
     def apply(self, block: Block) -> Block:
         """The block in working columns."""
         block = block._replace(centre=self.centre)
+        if block.tabulated and self.centre[block.dense < 0].any():
+            block = _centred_curves(block)
         if self.cells:
             block = _centred_by_cell(block, self.cells)
         if len(self.targets):
@@ -122,6 +133,14 @@ def slot_values(block: Block, start: int) -> tuple[np.ndarray, np.ndarray]:
     return block.codes[codes, window], block.numbers[values, window]
 
 
+def _centred_curves(block: Block) -> Block:
+    """Store the tabulated columns that have a centre, since the tables know of none."""
+    moved = np.flatnonzero((block.dense < 0) & (block.centre != 0))
+    mixes = np.zeros((len(moved), block.width))
+    mixes[np.arange(len(moved)), 1 + moved], mixes[:, 0] = 1, -block.centre[moved]
+    return _replaced(block, 1 + moved, product(block, mixes))
+
+
 def _centred_by_cell(block: Block, steps: tuple[CellCentring, ...]) -> Block:
     centred: dict[int, np.ndarray] = {}
     for start, earlier, multiples in steps:
@@ -139,6 +158,7 @@ def _replaced(block: Block, targets: np.ndarray, values: np.ndarray) -> Block:
 
     A sparse target gets a slot of its own, and is zero in the slot that had it.
     """
+    block = block._replace(tabulated=tuple(t.without(targets) for t in block.tabulated))
     rows, added = len(block.numbers) + np.arange(len(targets)), list(values)
     is_dense = targets <= len(block.dense)
     dense, centre, slots = block.dense.copy(), block.centre.copy(), block.slots.copy()
@@ -156,7 +176,7 @@ def _replaced(block: Block, targets: np.ndarray, values: np.ndarray) -> Block:
             slot[2] = len(block.numbers) + len(added)
             added.append(old * stays[start:][cells])
     block = _extended(block, added)
-    codes = np.vstack([block.codes, np.zeros_like(block.codes[:1])])
+    codes = np.vstack([block.codes, np.zeros((1, block.rows), block.codes.dtype)])
     own = np.c_[np.full(len(sparse), len(codes) - 1), sparse, rows[~is_dense]]
     slots = np.vstack([slots[np.argsort(slots[:, 2] >= 0, kind="stable")], own])
     return block._replace(dense=dense, centre=centre, codes=codes, slots=slots)

@@ -63,6 +63,11 @@ class Product(NamedTuple):
         return not self.factors and not self.local
 
     @property
+    def is_spline(self) -> bool:
+        """Whether it multiplies splines and nothing else."""
+        return all(variable.transform in ("bs", "cr") for variable, _ in self.piece)
+
+    @property
     def indicator(self) -> bool:
         """Whether its columns only mark the cells of factors."""
         return not self.numbers and not self.curves
@@ -280,6 +285,17 @@ class Design:
                     product.start, tuple(own), product.cells
                 )
         return tensors
+
+    @cached_property
+    def row_values(self) -> int:
+        """About how many numbers a row of a tabulated block takes."""
+        count = self.leading + len(self.factors)
+        for product in self.products:
+            if tensor := self.tensors.get(product.start):
+                # A table with a large factor may need the curves written out.
+                count += max(tensor.forms[0].values, product.size // product.cells // 4)
+                count -= product.size if product.dense else 0
+        return count
 
     def block(self, rows: Rows, known: Mapping[int, np.ndarray] | None = None) -> Block:
         """Settled rows as a block. A factor has no effect where `known` says it is not."""

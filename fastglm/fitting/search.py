@@ -181,8 +181,15 @@ class Search:
 def _costs(objective: Objective) -> tuple[float, float]:
     """About the nanoseconds that a row takes in a gradient, and its Hessians on top."""
     design, k = objective.design, objective.family.predictors
-    dense = design.leading if objective.width > 1 else 1
-    slots = sum(not p.dense for p in design.products) if objective.width > 1 else 0
+    products = design.products if objective.width > 1 else []
+    dense, slots = 1, 0
+    for product in products:
+        if tensor := design.tensors.get(product.start):
+            slots += math.ceil(tensor.forms[0].values / 2)
+        elif product.dense:
+            dense += product.size
+        else:
+            slots += 1
     gradient = 0.5 * dense + k * (0.3 * dense + slots + 8)
     gram = dense**2 / 40 + 0.5 * dense + slots * (1 + dense / 5 + slots / 3)
     return gradient, gram * k * (k + 1) / 2 * len(objective.curvatures)

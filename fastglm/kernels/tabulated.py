@@ -11,7 +11,7 @@ each curve in one of these ways, and its table is the Kronecker product of their
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -226,11 +226,32 @@ class Tabulated:
             cells = cells * kind(tall) + own_cells.astype(kind, copy=False)
         return cells, values
 
+    def without(self, columns: np.ndarray) -> "Tabulated":
+        """The same rows, in which any of these columns of the block are zero."""
+        span = self.tensor.span
+        own = columns[(columns >= span.start) & (columns < span.stop)] - span.start
+        return replace(self, zeroed=(*self.zeroed, *own.tolist()))
+
     def largest(self) -> np.ndarray:
         """A bound on each column's absolute value, the same for every level."""
         out = np.full(1, 1.0 if self.scale is None else np.abs(self.scale).max())
         for margin in self.tensor.margins:
             out = np.outer(out, margin.largest).ravel()
+        return out
+
+    def squares(self, weights: np.ndarray) -> np.ndarray:
+        """The weighted sum of each column's squares."""
+        form = self.tensor.forms[0]
+        cells, values = self.entries(form)
+        if form.values == 1:
+            weights = weights if values is ONES else weights * values[:, 0] ** 2
+            sums = np.bincount(cells, weights, form.cells)[:, None, None]
+        else:
+            sums = aligned_zeros(form.cells, form.values, values.shape[1])
+            loops.add_outer(cells, values, cells, values, 0, weights, sums)
+        blocks = self.tensor.gather_squares(form, sums[:, :, : form.values])
+        out = blocks.diagonal(0, 1, 2).T.flatten()
+        out[list(self.zeroed)] = 0
         return out
 
     def table(self, coefficients: np.ndarray) -> np.ndarray:

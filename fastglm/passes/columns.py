@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.kernels.block import Block, add_transposed
 from fastglm.kernels.columns import recode
 from fastglm.kernels.summaries import largest_deviations, weighted_moments
+from fastglm.passes.sweep import View
 
 
 class ColumnSubset:
@@ -29,13 +31,15 @@ class ColumnSubset:
         self._in_use = np.zeros(design.width, bool)
         for product in design.products:
             self._in_use[product.span] = (self._table[product.span] < len(kept)).any()
+        self._has_curves = self._in_use[list(design.tensors)].any()
         within = np.where(
             is_coefficient, self._table[column], parameters - predictors * design.width
         )
         self.indices = np.minimum(predictor, predictors) * self.width + within
 
-    def apply(self, block: Block) -> Block:
-        """The small block."""
+    def of(self, view: View, basis: Basis) -> Block:
+        """The small block of a view's working columns."""
+        block = view.written_out(basis) if self._has_curves else view.block(basis)
         leading = 1 + len(self._dense)
         table, window = self._table - np.uint32(leading), slice(block.start, block.stop)
         slots = block.slots[self._in_use[block.slots[:, 1]]]
@@ -44,8 +48,15 @@ class ColumnSubset:
             recode(block.codes[row, window], table[start:], out[window])
         slots[:, 0], slots[:, 1] = np.arange(len(slots)), leading
         dense, centre = block.dense[self._dense], block.centre[self._dense]
-        return block._replace(
-            dense=dense, centre=centre, codes=codes, slots=slots, width=self.width
+        return Block(
+            block.numbers,
+            dense,
+            centre,
+            codes,
+            slots,
+            block.start,
+            block.stop,
+            self.width,
         )
 
 
@@ -64,14 +75,24 @@ class ColumnBounds:
     def of(cls, block: Block) -> "ColumnBounds":
         """The bounds of one block."""
         window = block.start, block.stop
-        dense = largest_deviations(block.numbers, block.dense, block.centre, *window)
+        stored = largest_deviations(*block.stored_dense(), *window)
         slots, rows = np.ones(len(block.slots)), block.slots[:, 2]
         if len(valued := rows[rows >= 0]):
             centre = np.zeros(len(valued))
             slots[rows >= 0] = largest_deviations(
                 block.numbers, valued, centre, *window
             )
-        return cls(dense, slots, block.slots[:, 1])
+        if not block.tabulated:
+            return cls(stored, slots, block.slots[:, 1])
+        leading, starts = np.zeros(1 + len(block.dense)), block.slots[:, 1]
+        for curves in block.tabulated:
+            if curves.tensor.start < len(leading):
+                leading[curves.tensor.span] = curves.largest()
+            else:  # like one slot, whose value is the sum of the row's
+                slots = np.append(slots, curves.largest().sum())
+                starts = np.append(starts, curves.tensor.start)
+        leading[block.stored_columns[1:]] = stored
+        return cls(leading[1:], slots, starts)
 
     def __add__(self, other: "ColumnBounds") -> "ColumnBounds":
         dense = np.maximum(self.dense, other.dense)
@@ -92,10 +113,12 @@ class ColumnBounds:
 
 def add_moments(block: Block, weights: np.ndarray, out: np.ndarray) -> None:
     """Add each column's weighted sum to `out[0]`, and that of its squares to `out[1]`."""
-    dense = block.numbers, block.dense, block.centre, block.start
-    out[:, 1 : 1 + len(block.dense)] += weighted_moments(*dense, weights)
-    sparse = block._replace(dense=block.dense[:0])
-    add_transposed(sparse, weights[None], out[:1])
+    dense = *block.stored_dense(), block.start
+    out[:, block.stored_columns[1:]] += weighted_moments(*dense, weights)
+    add_transposed(block._replace(dense=block.dense[:0]), weights[None], out[:1])
+    for curves in block.tabulated:
+        out[1, curves.tensor.span] += curves.squares(weights)
+    sparse = block._replace(dense=block.dense[:0], tabulated=())
     if (block.slots[:, 2] >= 0).any():
         window = slice(block.start, block.stop)
         numbers, codes = block.numbers[:, window] ** 2, block.codes[:, window].copy()

@@ -21,6 +21,8 @@ from fastglm.passes.sweep import Job, Sums, View, ask
 
 # Directions are multiplied this many at a time, so that their moves stay in the cache.
 BATCH = 8
+# Rows of a matrix that are picked at a time, so that there is no third copy of it.
+_PANEL = 128
 
 
 class RowWeights(Protocol):
@@ -126,7 +128,11 @@ def subset_for(
 
 def submatrix(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """These rows and columns."""
-    return matrix.take(indices, axis=0).take(indices, axis=1)
+    out = np.empty((len(indices), len(indices)))
+    for at in range(0, len(indices), _PANEL):
+        rows = matrix.take(indices[at : at + _PANEL], axis=0)
+        out[at : at + _PANEL] = rows.take(indices, axis=1)
+    return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,9 +147,9 @@ class _Summed:
         return self.whole and isinstance(self.weights, Curvatures)
 
     def add(self, sums: Sums, view: View) -> None:
-        block, predictors = view.block(self.basis), self.weights.shape[0]
-        block = self.subset.apply(block) if self.subset else block
-        rows = self.weights.of(view)
+        basis, subset = self.basis, self.subset
+        block = subset.of(view, basis) if subset else view.block(basis)
+        rows, predictors = self.weights.of(view), self.weights.shape[0]
         add_curvature(sums, "expected", block, rows, predictors, self.whole)
 
 

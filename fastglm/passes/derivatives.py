@@ -114,7 +114,7 @@ class Derivatives:
             sums.add("pearson", total(terms.pearson(), weight))
         if self.curvatures and not family.quadratic:
             sums.add("bounds", ColumnBounds.of(block))
-        block = self.subset.apply(block) if self.subset else block
+        block = self.subset.of(view, self.predictor.basis) if self.subset else block
         for name in self.curvatures:
             rows = weighted(getattr(terms, name)(), weight)
             add_curvature(sums, name, block, rows, family.predictors, self.whole)

@@ -118,6 +118,8 @@ class _ClusterShuffle:
         rows = max(_MOST_NEW_SUMS // self.size, _LEAST_ROWS) if tables else _MOST_ROWS
         for view in views(items, self.design, family, min(rows, _MOST_ROWS), self.mask):
             block, gradient = self.scores.of(view)
+            if block.tabulated:
+                block = view.written_out(self.scores.predictor.basis)
             for way, combination in enumerate(self.ways):
                 keys = _keys(view.rows, combination)
                 if self.packs[way]:

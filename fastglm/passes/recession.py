@@ -35,7 +35,7 @@ class OutcomeCounts:
         block = view.block()
         rows = np.vstack([view.rows.counts(), self.family.obstacles(view.y)])
         out = sums.zeros("counts", (len(rows), block.width))
-        add_transposed(block._replace(dense=block.dense[:0]), rows, out)
+        add_transposed(block.sparse_part(), rows, out)
 
 
 @dataclass(frozen=True, eq=False)

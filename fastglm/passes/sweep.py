@@ -18,11 +18,14 @@ from fastglm.engine import Store
 from fastglm.errors import ConvergenceError
 from fastglm.families import Family
 from fastglm.kernels.block import Block
+from fastglm.kernels.gram import Gram
 
 T = TypeVar("T")
 
 # A view is long enough to hide Python's cost, and small enough for the L3 cache.
 VIEW_BYTES, LEAST_VIEW_ROWS, MOST_VIEW_ROWS = 2**23, 1024, 2**16
+# With more queries in a pass, the tables of curves are not kept from view to view.
+_MOST_QUERIES_WITH_TABLES = 8
 
 
 class Sums(dict[str, Any]):
@@ -42,6 +45,12 @@ class Sums(dict[str, Any]):
         if name not in self:
             self[name] = np.zeros(shape)
         return self[name]
+
+    def shrink(self) -> None:
+        """Free the working space of any cross products."""
+        for value in self.values():
+            if isinstance(value, Gram):
+                value.shrink()
 
     def __sizeof__(self) -> int:
         return sum(value.__sizeof__() for value in self.values())
@@ -74,6 +83,7 @@ class View:
             rows, family
         )
         self._blocks: dict[Basis | None, Block] = {}
+        self._written_out: dict[Basis | None, Block] = {}
         self._masked: tuple[RowMask, View | None] | None = None
 
     def block(self, basis: Basis | None = None, width: int = 0) -> Block:
@@ -83,9 +93,26 @@ class View:
             empty = (none, np.zeros(0), rows.codes, none.reshape(0, 3))
             return Block(rows.numbers, *empty, rows.start, rows.stop, 1)
         if basis not in self._blocks:
-            made = basis.apply(self.block()) if basis else self.design.block(self.rows)
+            if basis is None:
+                made = self.design.tabulated_block(self.rows)
+            elif basis.suits(self.block()):
+                made = basis.apply(self.block())
+            else:
+                made = self.written_out(basis)
             self._blocks[basis] = made
         return self._blocks[basis]
+
+    def written_out(self, basis: Basis | None = None) -> Block:
+        """The same columns with no curve tabulated, for code that reads their entries."""
+        if not self.block().tabulated:
+            return self.block(basis)
+        if basis not in self._written_out:
+            self._written_out[basis] = (
+                basis.apply(self.written_out())
+                if basis
+                else self.design.block(self.rows)
+            )
+        return self._written_out[basis]
 
     def masked(self, mask: RowMask | None) -> "View | None":
         """The view of the rows in use, or None if there are none."""
@@ -105,7 +132,7 @@ class View:
 def view_rows(design: Design, family: Family) -> int:
     """The number of rows to take at a time."""
     parameters = family.predictors + family.auxiliary
-    numbers = design.leading + len(design.factors) + 8 + 2 * parameters**2
+    numbers = design.row_values + 8 + 2 * parameters**2
     return min(max(VIEW_BYTES // (8 * numbers), LEAST_VIEW_ROWS), MOST_VIEW_ROWS)
 
 
@@ -202,6 +229,10 @@ def _answer(
     for view in views(items, design, family):
         for query, sums in zip(queries, answers):
             query.add(sums, view)
+            if len(queries) > _MOST_QUERIES_WITH_TABLES and design.tensors:
+                sums.shrink()
+    for sums in answers:
+        sums.shrink()
     return answers
 
 

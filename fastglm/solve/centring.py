@@ -26,7 +26,8 @@ def centres(design: Design) -> Job[np.ndarray]:
     """The mean of each dense column, or zero where it is below the standard deviation.
 
     Centring gains nothing there, and would blur the zeros and the smallest values of a
-    column that spans many orders of magnitude.
+    column that spans many orders of magnitude. Nor is a spline centred: each of its
+    columns is zero at some knot, and one with a centre could not stay tabulated.
     """
     none = np.zeros(design.leading - 1)
     if not (design.constant and len(none)):
@@ -35,7 +36,11 @@ def centres(design: Design) -> Job[np.ndarray]:
         design, Basis(none), EqualWeights()
     ).moments()
     means, mean_squares = (x[1 : design.leading] / sums[0] for x in (sums, squares))
-    return np.where(2 * means**2 > mean_squares, means, 0.0)
+    centre = np.where(2 * means**2 > mean_squares, means, 0.0)
+    for product in design.products:
+        if product.dense and product.is_spline:
+            centre[product.start - 1 : product.span.stop - 1] = 0
+    return centre
 
 
 def cell_centrings(
