@@ -26,6 +26,11 @@ def _lower(size: int) -> np.ndarray:
     return np.tri(size, dtype=bool)
 
 
+def _arrangement(block: Block) -> tuple[object, ...]:
+    """All that the sizes of the sums depend on."""
+    return block.width, block.ends, (block.dense < 0).tobytes(), block.slots.tobytes()
+
+
 class Gram:
     """Running sums of `X'WX`, one for each vector of weights, which may be negative.
 
@@ -35,7 +40,7 @@ class Gram:
 
     def __init__(self, block: Block, vectors: int = 1, pairs: bool = True) -> None:
         self.leading, self.width = 1 + len(block.dense), block.width
-        self._stored = block.stored_columns
+        self._stored, self._arrangement = block.stored_columns, _arrangement(block)
         stored, sparse = len(self._stored), block.width - self.leading
         self._dense = np.zeros((vectors, stored + 3, stored + 3))
         # For each sparse column: its products with the stored columns, then with itself.
@@ -50,6 +55,10 @@ class Gram:
 
     def add(self, block: Block, weights: np.ndarray) -> None:
         """Add a block's rows, with one row of `weights` for each sum."""
+        if _arrangement(block) != self._arrangement:  # the kernels check no bounds
+            raise ValueError(
+                "A Gram takes only blocks that are arranged like its first."
+            )
         weights = np.ascontiguousarray(weights)
         stored, dense = len(self._stored), block.stored_dense()
         tiles = aligned_zeros(2, stored + 3, _TILE + _PADDING)

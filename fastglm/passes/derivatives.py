@@ -1,5 +1,6 @@
 """Queries for the loss and its derivatives."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -61,7 +62,11 @@ def add_curvature(
     sums[name].add(block, rows[:own])
     if len(rows) > own:
         border = sums.zeros(f"{name} border", (len(rows) - own, block.width))
-        add_transposed(block, rows[own:], border)
+        for a in range(k, math.isqrt(2 * len(rows))):  # each auxiliary parameter
+            first = len(pairs(a))
+            weights, out = rows[first : first + a + 1], border[first - own :]
+            add_transposed(block, weights[:k], out[:k])
+            out[k : a + 1, 0] += weights[k:].sum(axis=1)
 
 
 def assembled(sums: Sums, name: str, k: int, auxiliary: int = 0) -> np.ndarray:

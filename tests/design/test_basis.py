@@ -34,6 +34,6 @@ def test_sparse_columns_can_be_centred_by_cell_and_replaced():
     plain = basis.to_plain(b)
     np.testing.assert_allclose(product(basis.apply(block), b), product(block, plain))
     np.testing.assert_allclose(basis.to_working(plain), b)
-    columns, gram = product(basis.apply(block), np.eye(14)), Gram(block)
+    columns, gram = product(basis.apply(block), np.eye(14)), Gram(basis.apply(block))
     gram.add(basis.apply(block), np.ones((1, 40)))
     np.testing.assert_allclose(gram.matrix(), columns @ columns.T, atol=1e-9)

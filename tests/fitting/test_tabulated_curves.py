@@ -32,7 +32,7 @@ def policies():
     [
         ("y ~ cr(age, df=6) + cr(density, df=8) + cr(x, df=5) + year + fuel", {}),
         ("y ~ fuel * cr(age, df=5) + bs(x, df=14)", {"cluster": "firm"}),
-        ("y ~ cr(age, df=4) * cr(year, df=3) * cr(x, df=3)", {"cov": "robust"}),
+        ("y ~ cr(age, df=4) * cr(year, df=3) * cr(x, df=3)", {"cov": "HC1"}),
         ("y ~ poly(year, 4) + year:cr(age, df=4) + fuel:bs(density, df=5)", {}),
         ("y ~ near_age + cr(age, df=5)", {}),
         ("y ~ age + cr(age, df=5) + cr(x, df=4) | firm", {}),
@@ -52,4 +52,6 @@ def test_tabulating_changes_no_estimate(policies, formula, options, monkeypatch)
     assert tabulated.deviance == pytest.approx(written_out.deviance, rel=1e-11)
     np.testing.assert_allclose(tabulated.coef, written_out.coef, rtol=1e-6, atol=1e-7)
     if "penalty" not in options:
-        np.testing.assert_allclose(tabulated.se, written_out.se, rtol=1e-6)
+        np.testing.assert_allclose(
+            tabulated.std_errors, written_out.std_errors, rtol=1e-6
+        )

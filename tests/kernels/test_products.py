@@ -151,6 +151,13 @@ def test_eight_rating_factors_take_three_look_ups():
     assert (len(bundles.slots), len(bundles.rest)) == (3, 0)
 
 
+def test_a_gram_refuses_a_block_with_other_slots():
+    block = make_block(np.random.default_rng(2), rows=9, dense=2, ones=3, valued=0)
+    gram = Gram(block._replace(slots=block.slots[:1]))
+    with pytest.raises(ValueError, match="arranged like its first"):
+        gram.add(block, np.ones((1, 9)))
+
+
 def test_a_weight_that_is_not_a_number_is_not_hidden():
     block = make_block(np.random.default_rng(2), rows=9, dense=2, ones=1, valued=1)
     weights, gram, out = np.ones((1, 9)), Gram(block), np.zeros((1, block.width))
