@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from fastglm.jit import kernel, ordered_kernel
-from fastglm.kernels.block import Block
+from fastglm.kernels.block import Block, add_transposed
 from fastglm.kernels.lanes import LANES, add_lanes, aligned_zeros, padded
 from fastglm.kernels.pairs import add_pairs, pair_layout
 from fastglm.kernels.tabulated_gram import TabulatedSums
@@ -66,7 +66,9 @@ class Gram:
         sparse = (block.codes, slots, block.start, weights)
         # Slots need the tile while it is still in the cache; dense columns alone do not
         # return to Python between tiles.
-        if len(slots):
+        if stored == 1 and self.width <= block.rows and (slots[:, 2] < 0).all():
+            self._add_counts(block, weights)
+        elif len(slots):
             by_row = aligned_zeros(_TILE, padded(stored + 1))
             _mixed(*dense, *sparse, tiles, by_row, self._dense, self._cross)
         elif len(weights) >= _MANY and stored >= _MANY:
@@ -77,6 +79,15 @@ class Gram:
             add_pairs(block.numbers, *sparse, self._layout.rows, self._pairs)
         if block.tabulated:
             self._tabulated.add(block, weights)
+
+    def _add_counts(self, block: Block, weights: np.ndarray) -> None:
+        """An indicator's products with the constant and with itself are both its sum."""
+        sums = np.zeros((len(weights), self.width))
+        add_transposed(
+            block._replace(dense=block.dense[:0], tabulated=()), weights, sums
+        )
+        self._dense[:, 0, 0] += sums[:, 0]
+        self._cross[:, : self.width - self.leading, :2] += sums[:, self.leading :, None]
 
     def _add_many(self, block: Block, weights: np.ndarray, tiles: np.ndarray) -> None:
         i, j = _lower(len(self._stored)).nonzero()

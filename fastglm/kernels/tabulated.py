@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,7 +24,9 @@ from fastglm.kernels.lanes import aligned_zeros
 
 # `Xb` and `X'r` make a table for each view, so it must be no larger than a view is long.
 MOST_LOOKED_UP = 2**16
+# Stands for a single value of one in every row.
 ONES = np.zeros((0, 1))
+_BERNSTEIN_PEAKS = 1, 4 / 27, 4 / 27, 1
 
 Way: TypeAlias = Literal["code", "interval", "columns"]
 
@@ -62,6 +64,15 @@ class Margin:
         if self.intervals is not None:
             tables["interval"] = self.intervals.table
         return tables
+
+    def peaks(self, way: Way) -> np.ndarray:
+        """The greatest absolute value that a row fitted can have, by cell and value."""
+        if way == "columns":
+            return self.largest[None]
+        if way == "code":
+            return np.ones(self.tables[way].shape[:2])
+        assert self.intervals is not None
+        return np.where(self.intervals.bounded[:, None], _BERNSTEIN_PEAKS, [1, 0, 0, 0])
 
     def entries(self, way: Way, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cells and values of some rows. `number` has codes if the margin has values."""
@@ -147,6 +158,15 @@ class Tensor:
         order = 0, *range(1, 2 * count + 2, 2), *range(2, 2 * count + 1, 2)
         return out.transpose(order).reshape(-1, form.cells, form.values)
 
+    def largest_move(self, coefficients: np.ndarray) -> float:
+        """A bound on the range of zero and each `X b` in any row fitted; exact for codes."""
+        form = self.forms[0]
+        table = self.spread(form, coefficients)
+        ranges = table.max(axis=0, initial=0) - table.min(axis=0, initial=0)
+        peaks = [margin.peaks(way) for margin, way in zip(self.margins, form.ways)]
+        peaks.append(np.ones((self.levels, 1)))
+        return float((ranges * reduce(np.kron, peaks)).sum(axis=1).max())
+
     def gather(self, form: Form, sums: np.ndarray) -> np.ndarray:
         """`T'` times sums by cell, value and a last axis; by column and that axis."""
         tables, count, last = self._tables(form.ways), len(form.ways), sums.shape[2]
@@ -231,13 +251,6 @@ class Tabulated:
         span = self.tensor.span
         own = columns[(columns >= span.start) & (columns < span.stop)] - span.start
         return replace(self, zeroed=(*self.zeroed, *own.tolist()))
-
-    def largest(self) -> np.ndarray:
-        """A bound on each column's absolute value, the same for every level."""
-        out = np.full(1, 1.0 if self.scale is None else np.abs(self.scale).max())
-        for margin in self.tensor.margins:
-            out = np.outer(out, margin.largest).ravel()
-        return out
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of each column's squares."""

@@ -30,6 +30,7 @@ class _Side(NamedTuple):
     forms: tuple[Form, ...]
     tensor: Tensor | None = None
     zeroed: tuple[int, ...] = ()
+    scaled: bool = False
 
     def gather(self, form: Form, sums: np.ndarray) -> np.ndarray:
         if self.tensor is None:
@@ -92,14 +93,14 @@ def _cheapest(
 def _sides(block: Block) -> list[_Side]:
     """The tensors, then the constant with the stored dense columns, then each slot."""
     sides = [
-        _Side(t.tensor.span, t.tensor.forms, t.tensor, t.zeroed)
+        _Side(t.tensor.span, t.tensor.forms, t.tensor, t.zeroed, t.scale is not None)
         for t in block.tabulated
     ]
     stored = block.stored_columns
     sides.append(_Side(stored, (Form((), 1, len(stored)),)))
-    for start, stop in zip(block.slots[:, 1].tolist(), block.slot_stops()):
+    for (_, start, row), stop in zip(block.slots.tolist(), block.slot_stops()):
         forms = (Form((), stop - start, 1),)
-        sides.append(_Side(slice(start, stop), forms))
+        sides.append(_Side(slice(start, stop), forms, scaled=row >= 0))
     return sides
 
 
@@ -121,13 +122,40 @@ def _entries(block: Block, side: int, form: Form) -> tuple[np.ndarray, np.ndarra
     return np.zeros(block.rows, np.uint16), values
 
 
+def _marginals(sides: list[_Side], tables: list[_Table]) -> dict[int, tuple[int, int]]:
+    """The tables that are row or column sums of another: that one, and the axis summed.
+
+    They count a curve's codes, for its products with itself and with the constant.
+    """
+    counts = {
+        at: table
+        for at, table in enumerate(tables)
+        if table.right_form.values == 1
+        and not (sides[table.left].scaled or sides[table.right].scaled)
+    }
+    sources = {}
+    for at, table in counts.items():
+        if table.stride > 1 and table.left_form.cells > 1:
+            sources[table.left, table.left_form] = at, 1
+            sources[table.right, table.right_form] = at, 0
+    return {
+        at: sources[table.left, table.left_form]
+        for at, table in counts.items()
+        if table.stride <= 1 and (table.left, table.left_form) in sources
+    }
+
+
 @dataclass(eq=False)
 class _Pending:
-    """Tables that rows are being added to. Table `n` begins at `sums[:, starts[n]]`."""
+    """Tables that rows are being added to. Table `n` begins at `sums[:, starts[n]]`.
+
+    The `marginals` take no rows, and are found from the others at the end.
+    """
 
     sides: list[_Side]
     tables: list[_Table]
     starts: list[int]
+    marginals: dict[int, tuple[int, int]]
     sums: np.ndarray
 
     @classmethod
@@ -155,14 +183,22 @@ class _Pending:
                 break
             most //= 2
         *starts, total = itertools.accumulate([0, *(padded(t.size) for t in tables)])
-        return cls(sides, tables, starts, aligned_zeros(vectors, total))
+        return cls(
+            sides,
+            tables,
+            starts,
+            _marginals(sides, tables),
+            aligned_zeros(vectors, total),
+        )
 
     def add(self, block: Block, weights: np.ndarray) -> None:
         """Add a block's rows."""
         made: dict[tuple[int, Form], tuple[np.ndarray, np.ndarray]] = {}
         counted: dict[tuple[int, Form], int] = {}
         counts = []
-        for table, start in zip(self.tables, self.starts):
+        for at, (table, start) in enumerate(zip(self.tables, self.starts)):
+            if at in self.marginals:
+                continue
             keys = (table.left, table.left_form), (table.right, table.right_form)
             for key in keys:
                 if key not in made:
@@ -190,13 +226,22 @@ class _Pending:
         for w, sums in zip(weights, self.sums):
             add_counts(*arrays, w, sums)
 
+    def _sums(self, at: int) -> np.ndarray:
+        """One table's entries, for each vector of weights."""
+        if at not in self.marginals:
+            return self.sums[
+                :, self.starts[at] : self.starts[at] + self.tables[at].size
+            ]
+        source, axis = self.marginals[at]
+        shape = len(self.sums), -1, self.tables[source].stride
+        return self._sums(source).reshape(shape).sum(axis=1 + axis)
+
     def folded(self) -> Iterator["Part"]:
         """Each table times the bases on its two sides."""
-        for table, start in zip(self.tables, self.starts):
+        for at, table in enumerate(self.tables):
             left, right = self.sides[table.left], self.sides[table.right]
             a, b, vectors = table.left_form, table.right_form, len(self.sums)
-            sums = self.sums[:, start : start + table.size].reshape(-1, *table.shape)
-            sums = sums[..., : b.values]
+            sums = self._sums(at).reshape(-1, *table.shape)[..., : b.values]
             if table.left == table.right:
                 assert left.tensor is not None
                 own = np.array([left.tensor.gather_squares(a, one) for one in sums])

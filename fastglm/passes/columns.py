@@ -1,6 +1,6 @@
 """A design's columns: some of them on their own, and the bounds and moments of all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,12 +64,16 @@ class ColumnSubset:
 class ColumnBounds:
     """The greatest absolute value in each dense column, and in each slot of sparse ones.
 
-    They bound how far a step can move any row's predictor, without a pass.
+    They bound how far a step can move any row's predictor, without a pass. `curves` has
+    the first column of each tabulated product, with its zeroed columns, and `scales` the
+    greatest number that multiplies it.
     """
 
     dense: np.ndarray
     slots: np.ndarray
     starts: np.ndarray
+    curves: dict[int, tuple[int, ...]]
+    scales: np.ndarray
 
     @classmethod
     def of(cls, block: Block) -> "ColumnBounds":
@@ -82,21 +86,22 @@ class ColumnBounds:
             slots[rows >= 0] = largest_deviations(
                 block.numbers, valued, centre, *window
             )
-        if not block.tabulated:
-            return cls(stored, slots, block.slots[:, 1])
-        leading, starts = np.zeros(1 + len(block.dense)), block.slots[:, 1]
-        for curves in block.tabulated:
-            if curves.tensor.start < len(leading):
-                leading[curves.tensor.span] = curves.largest()
-            else:  # like one slot, whose value is the sum of the row's
-                slots = np.append(slots, curves.largest().sum())
-                starts = np.append(starts, curves.tensor.start)
-        leading[block.stored_columns[1:]] = stored
-        return cls(leading[1:], slots, starts)
+        dense = np.zeros(len(block.dense))
+        dense[block.dense >= 0] = stored
+        curves = {own.tensor.start: own.zeroed for own in block.tabulated}
+        scales = [
+            1.0 if own.scale is None else np.abs(own.scale).max()
+            for own in block.tabulated
+        ]
+        return cls(dense, slots, block.slots[:, 1], curves, np.array(scales))
 
     def __add__(self, other: "ColumnBounds") -> "ColumnBounds":
-        dense = np.maximum(self.dense, other.dense)
-        return ColumnBounds(dense, np.maximum(self.slots, other.slots), self.starts)
+        return replace(
+            self,
+            dense=np.maximum(self.dense, other.dense),
+            slots=np.maximum(self.slots, other.slots),
+            scales=np.maximum(self.scales, other.scales),
+        )
 
     def largest_move(self, design: Design, step: np.ndarray) -> float:
         """At least what `LargestMove` would find for these coefficients."""
@@ -108,6 +113,10 @@ class ColumnBounds:
             )
             if own.any():
                 move += self.slots[own].sum() * size[product.span].max()
+        for (start, zeroed), scale in zip(self.curves.items(), self.scales):
+            coefficients = step[:, design.tensors[start].span].copy()
+            coefficients[:, zeroed] = 0
+            move += scale * design.tensors[start].largest_move(coefficients)
         return float(move)
 
 

@@ -120,11 +120,22 @@ def test_gram_is_the_same_however_small_the_tables_must_be(case, most, pairs):
 
 @settings(max_examples=40)
 @given(blocks())
-def test_no_column_exceeds_its_bound(case):
-    block, x, _ = case
+def test_no_row_moves_further_than_the_bound(case):
+    block, x, vectors = case
     for own in block.tabulated:
-        bounds = np.repeat(own.largest(), own.tensor.levels)
-        assert (np.abs(x[:, own.tensor.span]) <= bounds * (1 + 1e-12) + 1e-15).all()
+        if own.scale is None and not own.zeroed:
+            columns = x[:, own.tensor.span]
+            b = np.random.default_rng(1).normal(size=(len(vectors), columns.shape[1]))
+            moves = np.ptp(np.r_[b @ columns.T, np.zeros((1, len(x)))], axis=0)
+            assert moves.max() <= own.tensor.largest_move(b) * (1 + 1e-12)
+
+
+@settings(max_examples=20)
+@given(blocks())
+def test_squares_are_the_diagonal(case):
+    block, x, (weights, *_) = case
+    for own in block.tabulated:
+        assert_close(own.squares(weights), weights @ x[:, own.tensor.span] ** 2)
 
 
 def test_sums_go_on_after_they_are_folded_copied_and_sent():
