@@ -122,7 +122,7 @@ def fit(
     if checkpoint is not None:
         check_output(checkpoint, "checkpoint", places)
     with Engine(memory, progress) as engine:
-        frame = open_frame(options, data, engine)
+        frame = open_frame(options, data, engine, kind == "classical")
         saved = Checkpoint(checkpoint, frame, options)
         problem = Problem(frame, frame.family, options.rule)
         if penalty:

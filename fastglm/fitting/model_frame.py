@@ -21,6 +21,8 @@ from fastglm.errors import DataError
 from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
 from fastglm.passes import quantiles
+from fastglm.passes.least_squares import MomentSweeper
+from fastglm.passes.moments import MomentSummer, has_moments
 from fastglm.passes.sampling import Sampler
 from fastglm.passes.survey import Survey, Surveyor
 from fastglm.passes.sweep import Sums, Sweeper, combine
@@ -70,12 +72,14 @@ def model_frame(
     largest: bool = False,
     every_level: bool = False,
     free_terms: tuple[int, ...] = (),
+    least_squares_tol: float | None = None,
 ) -> ModelFrame:
     """Read the data once, and learn from it all that the design needs.
 
     A factor with more than `most_levels` levels is refused. With `largest`, a factor's
     reference is its level of greatest exposure; with `every_level`, it has none,
-    except in the `free_terms`.
+    except in the `free_terms`. `least_squares_tol` says that only the optimum and its
+    classical errors are wanted, to this tolerance. Least squares then keeps no rows.
     """
     source = open_source(
         data, inputs.columns, threads=engine.threads, labels=inputs.label_columns
@@ -83,7 +87,11 @@ def model_frame(
     layout = VariableLayout(*typed_inputs(inputs, source.types))
     scan = Scan(engine, source)
     sampler = Sampler(layout, scan.sample_bytes)
-    surveyor = Surveyor(sampler, source.rows, refuse_missing, most_levels)
+    summer = None
+    is_small = source.rows is not None and source.rows <= sampler.target(source.rows)
+    if least_squares_tol and has_moments(layout.inputs) and not is_small:
+        summer = MomentSummer(layout, least_squares_tol)
+    surveyor = Surveyor(sampler, source.rows, refuse_missing, most_levels, summer)
     store = VariableStore(scan, surveyor, "Survey", bool(inputs.formula.absorbed))
     survey, store.summary = store.summary, None
     if survey is None or not survey.rows:
@@ -107,6 +115,11 @@ def model_frame(
     values = len(pilot) * (design.leading + len(factors)) * family.predictors
     sample = Sweeper(LocalStore([pilot], values // _VALUES_PER_TASK), design, family)
     rows = Sweeper(sample.store if complete else store, design, family)
+    if summer and survey.moments and not complete:
+        moments = summer.in_design(survey.moments, design)
+        rows = (
+            MomentSweeper(store, design, family, moments=moments) if moments else rows
+        )
     return ModelFrame(
         design, family, survey, rows, sample, pilot, complete, store, _notes(survey)
     )

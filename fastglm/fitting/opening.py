@@ -17,8 +17,13 @@ MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
 _SEVERAL_BLAS_THREADS, _WORTH_BLAS_THREADS = 32, 2_000
 
 
-def open_frame(options: FitOptions, data: Any, engine: Engine) -> ModelFrame:
-    """Read the data once, refuse a model that is too large, and set up the passes."""
+def open_frame(
+    options: FitOptions, data: Any, engine: Engine, classical: bool = False
+) -> ModelFrame:
+    """Read the data once, refuse a model that is too large, and set up the passes.
+
+    `classical` says that one fit follows, whose standard errors need no further pass.
+    """
     formula, penalty = options.inputs.formula, options.penalty
     most = MOST_PENALISED if penalty else MOST_COEFFICIENTS
     _check_size(requested_columns(formula), most)
@@ -36,6 +41,7 @@ def open_frame(options: FitOptions, data: Any, engine: Engine) -> ModelFrame:
         largest=options.largest,
         every_level=penalty is not None,
         free_terms=tuple(free),
+        least_squares_tol=options.tol if classical and not penalty else None,
     )
     design, predictors = frame.design, frame.family.predictors
     absorbed = sum(effect.size for effect in design.absorbed)

@@ -18,6 +18,7 @@ from fastglm.engine.aggregation import SAMPLE_SHARE, Aggregator
 from fastglm.errors import DataError
 from fastglm.kernels.block import Block, add_transposed
 from fastglm.kernels.narrow import count_codes, weigh_marks
+from fastglm.passes.moments import Moments, MomentSummer
 from fastglm.passes.sampling import Sample, Sampler, join_samples
 
 MOST_CLASSES = 200
@@ -31,8 +32,8 @@ _MERGE_EVERY = 32
 # Joining samples copies them, so they wait until they are this many times their share of
 # the pilot. The pilot itself is thinned once more if it is over its size by less.
 _MERGE_SLACK, _PILOT_SLACK = 2.0, 1.25
-# Or until the labels of their batches, most of which they do not use, take this much.
-_MOST_LABEL_BYTES = 2**22
+# Surveys also merge once their moments, or their batches' labels, take this much.
+_MOST_WAITING_BYTES = 2**22
 # Rows are counted in pieces whose temporaries stay in the processor's cache.
 _PIECE_ROWS = 2**16
 
@@ -81,6 +82,8 @@ class Survey:
     fingerprint
         A sum of hashes of the rows' positions, responses and weights, which tells apart
         fits of different rows.
+    moments
+        For least squares, its sufficient statistics, unless they are too many.
     """
 
     rows: int
@@ -93,6 +96,7 @@ class Survey:
     values: dict[int, ValueCounts]
     samples: tuple[Sample, ...]
     fingerprint: int
+    moments: Moments | None = None
 
 
 def tally(rows: Rows, layout: VariableLayout) -> tuple[Tally, ...]:
@@ -121,28 +125,44 @@ def tally(rows: Rows, layout: VariableLayout) -> tuple[Tally, ...]:
 class Surveyor:
     """Reads runs of a source into segments to keep, and makes and merges their surveys.
 
-    `population` is the source's rows, if they are known.
+    `population` is the source's rows, if they are known. With a `summer`, surveys have
+    moments, and rows are kept only where those look too inexact for the fit.
     """
 
     sampler: Sampler
     population: int | None
     refuse_missing: bool
     most_levels: int
+    summer: MomentSummer | None = None
 
     @property
     def layout(self) -> VariableLayout:
         """The variables that are read."""
         return self.sampler.layout
 
-    def first(self, run: Run) -> Iterator[tuple[Segment, Survey]]:
-        """The run's segments, each with its survey."""
+    @property
+    def may_decline(self) -> bool:
+        """Whether `first` may leave out segments."""
+        return self.summer is not None
+
+    def first(self, run: Run) -> Iterator[tuple[Segment | None, Survey]]:
+        """The run's segments, or None for those not worth keeping, with their surveys."""
+        keeps = None
         for counted, reading in self._readings(run):
             marks = counted.marks()
             survey = self._survey(
                 reading, marks if reading.kept is None else marks[reading.kept]
             )
-            yield Segment(*pack(reading.rows)), survey
+            if keeps is None and survey.rows:  # merged rows are few, and cheap to keep
+                keeps = counted.repeats is not None or not self._needs_no_rows(survey)
+            yield None if keeps is False else Segment(*pack(reading.rows)), survey
             del counted, reading  # or they would outlive the decoding of the next
+
+    def _needs_no_rows(self, survey: Survey) -> bool:
+        if not (self.summer and survey.moments):
+            return False
+        nobs = survey.nobs * self._population(survey.rows, survey.dropped) / survey.rows
+        return self.summer.look_sufficient(survey.moments, nobs)
 
     def again(self, run: Run) -> Iterator[Segment]:
         """The run's segments."""
@@ -157,7 +177,7 @@ class Surveyor:
         else:  # folds are drawn by each row's position, so equal rows differ
             batches = (CountedBatch(batch, None) for batch in run.batches())
         is_small = self.population is not None and self.population < LEAST_CODED_ROWS
-        coded = frozenset[int]() if is_small else None
+        coded = frozenset[int]() if is_small or self.summer else None
         for counted in batches:
             batch, repeats = counted.batch, counted.repeats
             coded = worth_coding(batch.table, layout) if coded is None else coded
@@ -182,7 +202,8 @@ class Surveyor:
 
     def _survey(self, reading: Reading, marks: np.ndarray) -> Survey:
         layout, rows = self.layout, reading.rows
-        used = [used_labels(found) for found in tally(rows, layout)]
+        tallies = tally(rows, layout)
+        used = [used_labels(found) for found in tallies]
         self._check([len(table) for table in used])
         allowance = SAMPLE_SHARE * self.sampler.memory
         frequency, weight = layout.weights(rows).frequency, layout.weight(rows)
@@ -209,6 +230,7 @@ class Surveyor:
             {at: found for at, found in values.items() if at < len(layout.measures)},
             (sample,),
             fingerprint % 2**64,
+            self.summer.of(rows, tallies) if self.summer and count else None,
         )
 
     def gather(self, summaries: Iterator[Survey | None]) -> Survey | None:
@@ -226,7 +248,16 @@ class Surveyor:
 
     def _oversized(self, surveys: Sequence[Survey]) -> bool:
         target = self.sampler.target(sum(survey.rows for survey in surveys))
-        return sum(map(_sample_rows, surveys[1:])) > _MERGE_SLACK * target
+        moments = sum(s.moments.matrix.nbytes for s in surveys[1:] if s.moments)
+        rows = sum(map(_sample_rows, surveys[1:]))
+        return rows > _MERGE_SLACK * target or moments > _MOST_WAITING_BYTES
+
+    def _merged_moments(self, surveys: Sequence[Survey]) -> Moments | None:
+        parts = [survey.moments for survey in surveys if survey.rows]
+        known = [moments for moments in parts if moments]
+        if self.summer and parts and len(known) == len(parts):
+            return self.summer.merged(known)
+        return None
 
     def _merged(self, surveys: Sequence[Survey]) -> Survey:
         tallies = tuple(map(Aggregator.merged, zip(*(s.tallies for s in surveys))))
@@ -242,11 +273,12 @@ class Surveyor:
             _shared_values([survey.values for survey in surveys if survey.rows]),
             tuple(sample for survey in surveys for sample in survey.samples),
             sum(survey.fingerprint for survey in surveys) % 2**64,
+            self._merged_moments(surveys),
         )
         labels = sum(x.nbytes for part in total.samples for x in part.rows.labels)
         if (
             len(total.samples) > _MERGE_EVERY
-            or labels > _MOST_LABEL_BYTES
+            or labels > _MOST_WAITING_BYTES
             or _sample_rows(total) > _MERGE_SLACK * self._share(total)
         ):
             return replace(total, samples=(self.pilot(total),))

@@ -82,7 +82,7 @@ class Segments:
     def __init__(self, room: Room, run: Any) -> None:
         self.heads, self.bodies = SpillFile(), SpillFile(mapped=True)
         self.lengths: list[int] = []
-        self.run = run
+        self.run, self._taken = run, 0
         self._room = room  # a worker's room lasts only while something refers to it
 
     def __sizeof__(self) -> int:
@@ -91,30 +91,38 @@ class Segments:
     def __iter__(self) -> Iterator[Segment]:
         return map(Segment, self.heads, self.bodies)
 
-    def keeping(self, read: Iterable[tuple[Segment, Any]]) -> Iterator[Any]:
-        """Keep the segments while there is room, and yield what comes with each."""
-        room, taken, has_room, may_write = self._room, 0, True, False
-        started = time.perf_counter()
+    def keeping(self, read: Iterable[tuple[Segment | None, Any]]) -> Iterator[Any]:
+        """Keep the segments while there is room, and yield what comes with each.
+
+        None for a segment says that the run is not worth keeping.
+        """
+        is_whole, started = True, time.perf_counter()
         for segment, summary in read:
-            size = segment.head.__sizeof__() + segment.body.__sizeof__()
-            room.record("read", size, started)
-            if has_room and len(segment.body):
-                if room.take(size):
-                    taken += size
-                    self.heads.hold(segment.head)
-                    self.bodies.hold(segment.body)
-                else:  # decided once, or what is written already would be wasted
-                    may_write = may_write or room.disk_pays()
-                    has_room = may_write and self._write(segment, size)
-                self.lengths.append(len(segment.body))
-                if not has_room:
-                    self.close()
-                    room.take(-taken)
+            if is_whole and not (segment and self._keep(segment, started)):
+                is_whole = False
+                self.close()
+                self._room.take(-self._taken)
             del segment  # or it would outlive the reading of the next
             yield summary
             started = time.perf_counter()
-        if has_room:
+        if is_whole:
             self.run = None
+
+    def _keep(self, segment: Segment, started: float) -> bool:
+        """Keep a segment whose reading began at `started`, if there is room."""
+        size = segment.head.__sizeof__() + segment.body.__sizeof__()
+        self._room.record("read", size, started)
+        if not len(segment.body):
+            return True
+        self.lengths.append(len(segment.body))
+        if self._room.take(size):
+            self._taken += size
+            self.heads.hold(segment.head)
+            self.bodies.hold(segment.body)
+            return True
+        # Once begun, writing goes on, or what is written already would be wasted.
+        may_write = self.bodies.on_disk or self._room.disk_pays()
+        return may_write and self._write(segment, size)
 
     def _write(self, segment: Segment, size: int) -> bool:
         started = time.perf_counter()

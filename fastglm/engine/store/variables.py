@@ -26,8 +26,12 @@ _LEAST_TASK_ROWS = 25_000
 class Reader(Protocol):
     """How a run's rows become segments."""
 
-    def first(self, run: Run) -> Iterator[tuple[Segment, Any]]:
-        """The segments, each with a summary of its rows."""
+    @property
+    def may_decline(self) -> bool:
+        """Whether `first` may leave out segments, in the hope that no pass follows."""
+
+    def first(self, run: Run) -> Iterator[tuple[Segment | None, Any]]:
+        """The segments, each with a summary of its rows. None is one not to keep."""
 
     def gather(self, summaries: Iterator[Any]) -> Any:
         """One summary of several."""
@@ -114,6 +118,9 @@ class VariableStore(Store):
         rereads: float = USUAL_REREADS if scan.values >= LEAST_SPILLED_VALUES else 0
         if many_passes or scan.source.costly:
             rereads = math.inf
+        self._most_reads = (
+            1 if scan.source.costly and reader.may_decline else MOST_READS
+        )
         room = Room(scan.cache_bytes, rereads)
         self.summary = self._keep(room, reader.first, reader.gather, label)
 
@@ -153,7 +160,7 @@ class VariableStore(Store):
     def _keep(
         self,
         room: Room,
-        read: Callable[[Run], Iterator[tuple[Segment, Any]]],
+        read: Callable[[Run], Iterator[tuple[Segment | None, Any]]],
         gather: Callable[[Iterator[Any]], Any],
         label: str,
     ) -> Any:
@@ -180,7 +187,7 @@ class VariableStore(Store):
         return summary
 
     def _begin(self) -> tuple[Opener, list[TaskInput]]:
-        if self._streamed and self._own_reads == MOST_READS:
+        if self._streamed and self._own_reads == self._most_reads:
             read = partial(_without_summaries, self._route)
             self._keep(Room(0, math.inf), read, _exhaust, "Storing")
         if self._streamed:
@@ -213,7 +220,7 @@ class KeptSize(NamedTuple):
 
 def keep_run(
     room: Room,
-    read: Callable[[Run], Iterator[tuple[Segment, Any]]],
+    read: Callable[[Run], Iterator[tuple[Segment | None, Any]]],
     gather: Callable[[Iterator[Any]], Any],
     value: Any,
 ) -> tuple[Segments, tuple[Any, list[KeptSize | None]]]:
@@ -253,8 +260,9 @@ class BatchReader:
     summarised: Callable[[Batch], tuple[Any, Any]]
     alone: Callable[[Batch], Any]
     gather: Callable[[Iterator[Any]], Any]
+    may_decline = False
 
-    def first(self, run: Run) -> Iterator[tuple[Segment, Any]]:
+    def first(self, run: Run) -> Iterator[tuple[Segment | None, Any]]:
         """The segments, each with a summary of its rows."""
         for item, summary in map(self.summarised, run.batches()):
             yield Segment(None, item), summary
