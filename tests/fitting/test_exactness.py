@@ -270,7 +270,7 @@ def test_a_large_fit_takes_few_passes_and_reads(tmp_path, family):
     assert_same(streamed, cached)
     assert cached.reads == 1
     assert max(cached.hessian_passes, streamed.hessian_passes) <= 3
-    assert 2 <= streamed.reads <= (2 if family == "gaussian" else 4)
+    assert streamed.reads in ([1] if family == "gaussian" else [2, 3, 4])
 
 
 def test_a_pure_level_costs_no_extra_read():

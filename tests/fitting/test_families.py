@@ -28,7 +28,7 @@ def routed(route, formula, data, **options):
     with ref.pilot_of({"whole": 20_000, "cached": 600, "streamed": 2400}[route]):
         memory = "100kB" if route == "streamed" else None
         model = fit(formula, data, memory=memory, **options)
-    assert (model.reads > 1) == (route == "streamed")
+    assert (model.reads > 1) == (route == "streamed" and model.passes > 0)
     return model
 
 
