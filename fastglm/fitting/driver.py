@@ -97,7 +97,9 @@ def _optimum(
             if checks or solution.step.singular:
                 check = yield from _check(problem, structure, objective, solution)
             sound = check is None or check.errors.max(initial=0) <= PIVOT_ERROR
-            if detector and not (sound and solution.point.has_hessian):
+            # Conjugate gradients, or a faint pivot, may hide rows that have run off.
+            faint = not sound or (check is not None and check.suspects.any())
+            if detector and (faint or not solution.point.has_hessian):
                 yield from detector.at_end(solution.point)
         except SeparatedError as error:
             structure = yield from with_recession(problem, structure, error.direction)

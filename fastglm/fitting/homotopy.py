@@ -9,7 +9,7 @@ import numpy as np
 from fastglm.errors import ArgumentError, ConvergenceError
 from fastglm.fitting.driver import poisson_limit, proposes_poisson, solve
 from fastglm.fitting.multistart import is_convex, is_isolated
-from fastglm.fitting.pilot import ROUGH_DRIFT, fit_pilot
+from fastglm.fitting.pilot import ROUGH_DRIFT, fit_pilot, sampling_noise
 from fastglm.fitting.problem import PenaltyScale, Problem
 from fastglm.fitting.result import FitResult
 from fastglm.fitting.search import Search
@@ -20,7 +20,7 @@ from fastglm.passes.folds import Fold
 from fastglm.passes.objective import Objective, Point
 from fastglm.passes.sweep import Job, Sweeper, ask, together
 from fastglm.solve.newton import newton
-from fastglm.solve.newton_cholesky import NewtonCholesky
+from fastglm.solve.newton_cholesky import NewtonCholesky, exact_step
 from fastglm.solve.penalty_function import PenaltyFunction
 from fastglm.solve.steps import StoppingRule
 from fastglm.solve.surrogate import surrogate
@@ -36,6 +36,8 @@ _UNPENALISED_RULE, _ABOVE_TIE = StoppingRule(1e-8, 1e-7), 1e-7
 _LEAST_LASSO_SHARE = 1e-3
 # An anchor's Hessian guides a fit only if no row had this many times more curvature there.
 _MOST_ANCHOR_DRIFT = 20
+# A squared step of this many times the sampling noise shows that the pilot was misled.
+_MISLED = 10
 _GUIDE_RULE, _GUIDE_STEPS = StoppingRule(math.inf, ROUGH_DRIFT / 6, 0.0), 8
 
 
@@ -174,9 +176,14 @@ class Homotopy:
             if fitted is None:
                 return None
             rough.append(fitted.b)
+            noise = sampling_noise(frame, objective, fitted)
         points = yield from together(*map(objective.with_hessian, rough))
-        if not all(point.valid for point in points):
-            return None
+        # An anchor lies about the pilot's sampling noise from its optimum, unless rows
+        # outside the pilot have misled it.
+        for at, point in zip(anchors, points):
+            solver = NewtonCholesky(objective, penalties[at], problem.rule)
+            if not (point.valid and _near(solver, point, _MISLED * noise)):
+                return None
         if not is_convex(problem.family):
             least = replace(
                 problem, penalty=self.scale.function(alphas[-1] or 1.0, whole.weight)
@@ -185,6 +192,15 @@ class Homotopy:
                 return None
         nearest = [points[np.abs(anchors - at).argmin()] for at in range(len(alphas))]
         return (yield from _corrected(objective, pilot, penalties, nearest))
+
+
+def _near(solver: NewtonCholesky, point: Point, most: float) -> bool:
+    """Whether the step from a point is short: at most `most` in the Hessian's norm."""
+    try:
+        with np.errstate(all="ignore"):
+            return exact_step(solver, point).squared <= most
+    except ConvergenceError:
+        return False
 
 
 def _corrected(

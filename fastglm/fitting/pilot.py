@@ -33,9 +33,17 @@ _JOINING_ROWS, _DRAWS = 2_000, 8
 _RIDGE = 1e-9
 
 
-def rows_per_pilot_row(frame: ModelFrame) -> float:
+def _rows_per_pilot_row(frame: ModelFrame) -> float:
     """How many of all the rows one row of the pilot stands for."""
     return frame.survey.rows / frame.pilot.counts().sum()
+
+
+def sampling_noise(frame: ModelFrame, objective: Objective, fitted: Solution) -> float:
+    """A generous value for the squared distance, in the Hessian's norm, from the pilot's
+    optimum to the true one. Its mean is a chi-square's, times the rows per pilot row.
+    """
+    dispersion = objective.dispersion(fitted.point)
+    return (len(fitted.b) + 10) * _rows_per_pilot_row(frame) * dispersion
 
 
 def fit_pilot(
@@ -46,7 +54,7 @@ def fit_pilot(
     starts: Sequence[np.ndarray],
 ) -> Solution | None:
     """The pilot's optimum, roughly, unless it has none."""
-    noise = _NEGLIGIBLE_NOISE * rows_per_pilot_row(frame)
+    noise = _NEGLIGIBLE_NOISE * _rows_per_pilot_row(frame)
     rule = StoppingRule(math.inf, ROUGH_DRIFT, noise)
     job = newton(
         NewtonCholesky(objective, penalty, rule), starts, pilot, steps=_MOST_STEPS

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from fastglm.errors import ConvergenceError
-from fastglm.fitting.pilot import fit_pilot, rows_per_pilot_row, with_influential_rows
+from fastglm.fitting.pilot import fit_pilot, sampling_noise, with_influential_rows
 from fastglm.fitting.problem import Problem
 from fastglm.fitting.starting import Start, cold_starts
 from fastglm.passes.objective import Objective
@@ -69,7 +69,7 @@ class Search:
         trusted = bool(start and start.trusted)
         if problem.narrow and problem.pilot:
             return (yield from self._from_pilot(problem.pilot, warm, cold, trusted))
-        if warm and not trusted:
+        if warm:
             warm = problem.sample.run(self._lowest_first([*warm, cold[0]]))
         solver = yield from self.exact_solver()
         return (yield from self.newton(solver, warm + cold, problem.pilot))
@@ -151,8 +151,7 @@ class Search:
             - fitted.loss
             - self.penalty.value(fitted.b)
         )
-        noise = rows_per_pilot_row(frame) * objective.dispersion(fitted.point)
-        return excess < (len(b) + 10) * noise
+        return excess < sampling_noise(frame, objective, fitted)
 
     def _approach(self, pilot: Sweeper, fitted: Solution) -> Job[list[np.ndarray]]:
         """The pilot's optimum or, where Hessians are dear, a point so near the true one

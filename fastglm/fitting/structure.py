@@ -280,7 +280,11 @@ def _with_separated(problem: Problem, structure: Structure) -> Job[Structure]:
         products = CrossProducts(design, basis, StayingRows(at_rest))
         found = yield from information(products, indices, effects)
         check = yield from check_rank(design, at_rest, found, structure.spreads)
-        refined = check.refined(basis, design.width, PIVOT_ERROR / _MARGIN)
+        refined = basis
+        if problem.family.predictors == 1:  # no working column may draw on a held one
+            refined = basis.without(indices[check.redundant])
+        if refined is basis:
+            refined = check.refined(basis, design.width, PIVOT_ERROR / _MARGIN)
         if refined is basis or not rounds_left:
             break
         structure = structure.in_basis(refined)

@@ -112,7 +112,7 @@ def _drift(
     bound = objective.drift_bound(point.sums.get("bounds"), step.delta)
     if rule.is_met(step, decrement, bound):
         return bound
-    if not (wanted or rule.is_met(step, decrement, 0.0)) and step.relative_error:
+    if not (wanted or solver.uses_drift or rule.is_met(step, decrement, 0.0)):
         return math.nan
     least, may_end = math.nan, decrement < _SMALL_DECREMENT
     if pilot:

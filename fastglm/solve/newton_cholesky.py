@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fastglm.passes.objective import Point
 from fastglm.passes.sweep import Job, Sweeper
 from fastglm.solve.cholesky import IndefiniteError
 from fastglm.solve.newton import newton
-from fastglm.solve.steps import Step, StepSolver, StoppingRule
+from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver, StoppingRule
 from fastglm.solve.surrogate import surrogate
 
 # The surrogate is minimised to this rule. Below its drift the loss is as good as
@@ -63,8 +64,10 @@ def exact_step(solver: StepSolver, point: Point) -> Step:
             step = _damped_step(solver, point, hessian)
             reach = max(_OVERSHOOT * step.squared, 2 * abs(point.loss))
             if step.delta @ point.expected @ step.delta <= reach:
-                return step._replace(relative_error=1.0) if share else step
-    return _damped_step(solver, point, point.expected)._replace(relative_error=1.0)
+                return step._replace(relative_error=UNKNOWN_ERROR) if share else step
+    return _damped_step(solver, point, point.expected)._replace(
+        relative_error=UNKNOWN_ERROR
+    )
 
 
 def _damped_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Step:
@@ -125,6 +128,7 @@ class QuasiNewton(StepSolver):
 
     hessian: np.ndarray
     bounds: ColumnBounds | None = None
+    uses_drift: ClassVar[bool] = False
     _last_squared: float = field(default=0.0, init=False)
     _stale: bool = field(default=False, init=False)
 

@@ -31,12 +31,14 @@ PIVOT_ERROR = 1e-5
 class RankCheck(NamedTuple):
     """What one information matrix shows. Its arrays follow the matrix's columns.
 
-    `redundant` marks those that earlier ones reproduce, and `errors` has the relative
-    error of each pivot. `spreads` is the newest value of `column_spreads`.
+    `suspects` marks those that have next to no information of their own, `redundant`
+    those of them that earlier ones reproduce, and `errors` has the relative error of each
+    pivot. `spreads` is the newest value of `column_spreads`.
     """
 
     information: Information
     factor: Cholesky
+    suspects: np.ndarray
     redundant: np.ndarray
     errors: np.ndarray
     spreads: np.ndarray
@@ -86,7 +88,8 @@ def check_rank(
     is_coefficient = indices < size
     floors = ALIASED * spreads[columns] * information.total_weight / spreads[0]
     factor = factorise(information.matrix, np.maximum(floors * is_coefficient, noise))
-    redundant = ~factor.kept & is_coefficient
+    suspects = ~factor.kept & is_coefficient
+    redundant = suspects.copy()
     if redundant.any():
         # A column of zeros is its own remainder, and needs no product to say so.
         tested = redundant & (spreads[columns] > 0)
@@ -101,5 +104,5 @@ def check_rank(
         if (~factor.kept & ~redundant).any():
             factor = factorise(information.matrix, np.where(redundant, np.inf, noise))
     return RankCheck(
-        information, factor, redundant, factor.pivot_errors(noise), spreads
+        information, factor, suspects, redundant, factor.pivot_errors(noise), spreads
     )

@@ -12,7 +12,7 @@ errors from the Hessian before the step are off by at most half the drift.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from fastglm.solve.penalty_function import PenaltyFunction
 
 # The relative error that rounding may leave in a step, in well-conditioned columns.
 _SOLVING_ERROR = 1e-8
+# The relative error of a step by another Hessian than the observed one. That may be
+# far too short, so it can end a fit only once it is mere rounding.
+UNKNOWN_ERROR = 1e6
 
 
 class Step(NamedTuple):
@@ -71,6 +74,9 @@ class StepSolver:
     objective: Objective
     penalty: PenaltyFunction
     rule: StoppingRule
+
+    # Whether `propose` makes use of the drift.
+    uses_drift: ClassVar[bool] = True
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """The sums at `b` that the next step needs."""

@@ -222,7 +222,7 @@ def verdicts(case):
     staying, still = _independent(clean[~gone])
     shares = np.abs(still @ back.T) > 1e-9 * np.abs(still) @ np.abs(back.T)
     undecided = shares.any(axis=0)
-    aliased, finite, out = list(np.delete(names, kept)), names[kept][~undecided], {}
+    aliased, finite, out = np.delete(names, kept).tolist(), names[kept][~undecided], {}
     for routes, levels in ((ROUTES[:2], 0), (ROUTES[2:], 5)):
         ridge = np.r_[np.zeros(len(staying)), np.full(levels, ALPHA * ROWS)]
         x = np.c_[clean[:, staying], np.eye(5)[case.data.h, :levels]]
@@ -234,7 +234,7 @@ def verdicts(case):
                 pd.Series(b, finite),
                 pd.Series(np.linalg.norm(root, axis=1), finite),
             )
-            truth = Verdict(aliased, list(names[kept][undecided]), coef, errors)
+            truth = Verdict(aliased, names[kept][undecided].tolist(), coef, errors)
             out |= dict.fromkeys(routes, truth)
     return out
 
