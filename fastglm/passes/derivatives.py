@@ -110,8 +110,19 @@ class Derivatives:
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
-        family, weight = self.predictor.family, view.weight
+        predictors = self.predictor.family.predictors
         block, terms = row_terms(self.predictor, view)
+        self.add_without_curvatures(sums, block, terms, view.weight)
+        block = self.subset.of(view, self.predictor.basis) if self.subset else block
+        for name in self.curvatures:
+            rows = weighted(getattr(terms, name)(), view.weight)
+            add_curvature(sums, name, block, rows, predictors, self.whole)
+
+    def add_without_curvatures(
+        self, sums: Sums, block: Block, terms: RowTerms, weight: np.ndarray | None
+    ) -> None:
+        """Add the loss, the gradient, Pearson's statistic and the columns' bounds."""
+        family = self.predictor.family
         sums.add("loss", total(terms.loss(), weight))
         gradients = weighted(terms.gradient, weight)
         add_gradient(sums, "gradient", block, gradients, family.predictors)
@@ -119,10 +130,6 @@ class Derivatives:
             sums.add("pearson", total(terms.pearson(), weight))
         if self.curvatures and not family.quadratic:
             sums.add("bounds", ColumnBounds.of(block))
-        block = self.subset.of(view, self.predictor.basis) if self.subset else block
-        for name in self.curvatures:
-            rows = weighted(getattr(terms, name)(), weight)
-            add_curvature(sums, name, block, rows, family.predictors, self.whole)
 
 
 @dataclass(frozen=True, eq=False)
