@@ -17,7 +17,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.polynomial import Polynomial, polynomial
 
 from fastglm.families.base import Weights
 from fastglm.jit import kernel
@@ -137,6 +136,6 @@ def _peak(values: np.ndarray) -> float:
     """The maximum, beside the middle one, of the polynomial through evenly spaced values."""
     reach = len(values) // 2
     x, middle = np.linspace(-1, 1, len(values)), values[reach]
-    curve = Polynomial(polynomial.polyfit(x, values - middle, len(values) - 1))
-    turns = np.clip(curve.deriv().roots().real, -1 / reach, 1 / reach)
-    return float(middle + curve(turns).max(initial=0))
+    curve = np.linalg.solve(np.vander(x), values - middle)
+    turns = np.clip(np.roots(np.polyder(curve)).real, -1 / reach, 1 / reach)
+    return float(middle + np.polyval(curve, turns).max(initial=0))

@@ -67,19 +67,22 @@ def _interval(
     ends[1] = np.where(first | last, ends[0], ends[1])
     tails = link.tails(ends)
     log_tail = np.where(left, tails.log_p, tails.log_q)
-    slope = np.where(left, tails.reversed_hazard, -tails.hazard)  # of `log_tail`
+    derivative = np.where(left, tails.reversed_hazard, -tails.hazard)  # of `log_tail`
     curvature = np.where(left, *link.tail_curvatures(ends, tails))
     log_ratio = np.where(first | last, -np.inf, log_tail[1] - log_tail[0])
-    odds = exp(log_ratio) / -np.expm1(log_ratio)
+    # Far enough out, both bounds round to one, and the class has no probability.
+    odds = exp(log_ratio) / np.abs(np.expm1(log_ratio))
     shares = np.array([1 + odds, -odds])
     variance = odds * (1 + odds)
-    gradient = -shares * slope
-    row_sums = shares * curvature + variance * slope * (slope - slope[::-1])
+    gradient = -shares * derivative
+    row_sums = shares * curvature + variance * derivative * (
+        derivative - derivative[::-1]
+    )
     return _Interval(
         log(shares[0]) - log_tail[0],
         np.where(left, gradient[::-1], gradient),
         np.where(left, row_sums[::-1], row_sums),
-        variance * slope[0] * slope[1],
+        variance * derivative[0] * derivative[1],
     )
 
 

@@ -273,7 +273,7 @@ def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
     assert side[0] == -1
     assert_allclose(terms.loss()[side != 0], 0, atol=1e-12)
     assert_allclose(terms.gradient[0, side != 0], 0, atol=1e-12)
-    assert np.isfinite(terms.observed()).all()
+    assert np.isfinite([terms.observed(), terms.expected()]).all()
     assert_allclose(eta[0, side == 0], case.eta[0, side == 0])
 
 

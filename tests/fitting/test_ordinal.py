@@ -174,6 +174,14 @@ def test_a_column_that_splits_the_classes_gets_no_finite_estimate(link):
         fastglm.fit("y ~ x + high", d, family="ordinal", link=link)
 
 
+@pytest.mark.parametrize("rows", [500, 60_000])
+def test_levels_that_share_only_a_middle_class_get_no_finite_estimate(rows):
+    d = sample(rows)
+    d["y"] = np.where(d.g == "a", d.y.clip(0, 1), d.y.clip(1, 2))
+    with pytest.raises(fastglm.ConvergenceError, match="perfectly|separated"):
+        fastglm.fit("y ~ x + g", d, family="ordinal")
+
+
 def test_a_penalty_shrinks_the_slopes_and_leaves_the_thresholds_free():
     d = sample()
     model = fastglm.fit("y ~ x + g", d, family="ordinal", penalty=fastglm.Lasso(10))
