@@ -85,6 +85,7 @@ def _optimum(
     """Search, and search again whenever the search shows that the structure was wrong."""
     width, refinements = problem.design.width, 0
     for _ in range(_MOST_REFITS):
+        solution = check = None  # the last round's Hessians make room for this one's
         objective = structure.objective(problem)
         detector = _detector(problem, structure, objective) if checks else None
         search = Search(problem, objective, detector, remember)
@@ -93,7 +94,6 @@ def _optimum(
                 solution = yield from search.run(start)
             else:
                 solution = yield from best_optimum(search, start)
-            check = None
             if checks or solution.step.singular:
                 check = yield from _check(problem, structure, objective, solution)
             sound = check is None or check.errors.max(initial=0) <= PIVOT_ERROR

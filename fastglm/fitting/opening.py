@@ -10,6 +10,7 @@ from fastglm.engine.process import one_blas_thread
 from fastglm.errors import FormulaError
 from fastglm.fitting.model_frame import ModelFrame, model_frame
 from fastglm.fitting.options import FitOptions
+from fastglm.fitting.sizing import SMALLER_MODEL, sized
 
 # Coefficients of a fit that forms their Hessian, and of one that does not.
 MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
@@ -53,17 +54,14 @@ def open_frame(
     ):
         engine.cleanup.enter_context(one_blas_thread())
     frame.rows.count.most = options.max_passes
-    return frame
+    return frame if penalty else sized(frame, engine)
 
 
 def _check_size(coefficients: int, most: int) -> None:
     if coefficients > most:
         advice = "Leave out its largest interactions."
         if most == MOST_COEFFICIENTS:
-            advice = (
-                "Absorb its large factors (y ~ x | g), pool their rare levels with "
-                "C(g, min_count=50), or add a penalty."
-            )
+            advice = SMALLER_MODEL
         raise FormulaError(
             f"The model has about {coefficients:,} coefficients, and the limit is "
             f"{most:,}. {advice}"

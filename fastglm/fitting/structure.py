@@ -259,6 +259,7 @@ def _examine(
         check = yield from check_rank(design, at_rest, found, structure.spreads)
         refined = check.refined(basis, design.width, most_error)
         structure = with_aliased(structure, check, design.width)
+        del found, check  # each holds a matrix of the Hessian's size
         if structure.basis is basis and refined is basis:
             break
         if structure.basis is basis:
@@ -272,10 +273,38 @@ def _with_separated(problem: Problem, structure: Structure) -> Job[Structure]:
     """Hold at zero the parameters that the rows which stay cannot tell apart."""
     design = problem.design
     indices = structure.estimable(problem, problem.examined)
-    effects = structure.estimable(problem, problem.effects)
     if not len(indices):
         return structure
-    for rounds_left in reversed(range(_MOST_ROUNDS)):
+    structure, check = yield from _check_staying_rows(problem, structure, indices)
+    if not check.redundant.any():
+        return structure
+    size = problem.family.predictors * design.width
+    structure = replace(
+        structure,
+        spreads=check.spreads,
+        held=tuple(indices[check.redundant].tolist()),
+        still=tuple(_null_directions(structure.basis, check, design.width, size)),
+    )
+    moving = np.zeros(size, bool)
+    for remainder in check.remainders(check.redundant, size):
+        moving |= _shares(structure, remainder.reshape(-1, design.width)).ravel() != 0
+    moving &= np.isin(np.arange(size) % design.width, problem.examined)
+    del check
+    signs = yield from _signs(problem, structure)
+    separated = {
+        int(at): math.copysign(math.inf, signs[at]) if signs[at] else math.nan
+        for at in np.flatnonzero(moving)
+    }
+    return replace(structure, separated=separated)
+
+
+def _check_staying_rows(
+    problem: Problem, structure: Structure, indices: np.ndarray
+) -> Job[tuple[Structure, RankCheck]]:
+    """The rank check on the rows that are not at their limit, in columns that suit them."""
+    design, rounds = problem.design, 0
+    effects = structure.estimable(problem, problem.effects)
+    while True:
         basis, at_rest = structure.basis, structure.at_rest(problem)
         products = CrossProducts(design, basis, StayingRows(at_rest))
         found = yield from information(products, indices, effects)
@@ -285,26 +314,11 @@ def _with_separated(problem: Problem, structure: Structure) -> Job[Structure]:
             refined = basis.without(indices[check.redundant])
         if refined is basis:
             refined = check.refined(basis, design.width, PIVOT_ERROR / _MARGIN)
-        if refined is basis or not rounds_left:
-            break
+        rounds += 1
+        if refined is basis or rounds == _MOST_ROUNDS:
+            return structure, check
         structure = structure.in_basis(refined)
-    if not check.redundant.any():
-        return structure
-    structure = replace(structure, spreads=check.spreads)
-    moving = np.zeros(products.size, bool)
-    for remainder in check.remainders(check.redundant, products.size):
-        moving |= _shares(structure, remainder.reshape(-1, design.width)).ravel() != 0
-    moving &= np.isin(np.arange(products.size) % design.width, problem.examined)
-    signs = yield from _signs(problem, structure)
-    return replace(
-        structure,
-        held=tuple(indices[check.redundant].tolist()),
-        still=tuple(_null_directions(basis, check, design.width, products.size)),
-        separated={
-            int(at): math.copysign(math.inf, signs[at]) if signs[at] else math.nan
-            for at in np.flatnonzero(moving)
-        },
-    )
+        del found, check
 
 
 def _signs(problem: Problem, structure: Structure) -> Job[np.ndarray]:
@@ -320,7 +334,9 @@ def _signs(problem: Problem, structure: Structure) -> Job[np.ndarray]:
         information(products, columns, problem.effects),
         products.times(directions.reshape(-1, design.width)),
     )
-    right = images @ found.spread(np.eye(len(columns)), design.width).T
+    right = (
+        images[:, columns] if found.projection is None else images @ found.projection.T
+    )
     named = np.zeros(images.shape)
     named[:, columns] = factorise(found.matrix).solve(right)
     signs = np.zeros(family.predictors * design.width)

@@ -23,6 +23,8 @@ from fastglm.passes.sweep import Job, Sums, View, ask
 BATCH = 8
 # Rows of a matrix that are picked at a time, so that there is no third copy of it.
 _PANEL = 128
+# A matrix with fewer rows is too small for a second copy to matter.
+_LEAST_IN_PLACE = 1_000
 
 
 class RowWeights(Protocol):
@@ -101,7 +103,7 @@ class CrossProducts:
         subset = subset_for(self.design, indices, self.weights.shape[0])
         sums = yield from ask(_Summed(self.basis, self.weights, True, subset))
         whole = assembled(sums, "expected", *self.weights.shape)
-        return submatrix(whole, subset.indices if subset else indices)
+        return cut_down(whole, subset.indices if subset else indices)
 
     def moments(self) -> Job[np.ndarray]:
         """Two rows: each column's weighted sum, and that of its squares."""
@@ -132,6 +134,21 @@ def submatrix(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
     for at in range(0, len(indices), _PANEL):
         rows = matrix.take(indices[at : at + _PANEL], axis=0)
         out[at : at + _PANEL] = rows.take(indices, axis=1)
+    return out
+
+
+def cut_down(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Like `submatrix`, but a large result takes the place of the matrix, which is lost."""
+    size = len(indices)
+    if not max(_LEAST_IN_PLACE, 0.8 * len(matrix)) <= size <= len(matrix):
+        return submatrix(matrix, indices)
+    for at in range(0, len(matrix), _PANEL):
+        matrix[at : at + _PANEL, :size] = matrix[at : at + _PANEL].take(indices, axis=1)
+    for at in range(0, size, _PANEL):
+        matrix[:size, at : at + _PANEL] = matrix[indices, at : at + _PANEL]
+    out = matrix.reshape(-1)[: size * size].reshape(size, size)
+    for at in range(size):  # each row moves toward the front, past none still to move
+        out[at] = matrix[at, :size]
     return out
 
 

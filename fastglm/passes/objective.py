@@ -13,7 +13,7 @@ from fastglm.passes.columns import ColumnBounds
 from fastglm.passes.cross_products import (
     CrossProducts,
     Curvatures,
-    submatrix,
+    cut_down,
     subset_for,
 )
 from fastglm.passes.derivatives import (
@@ -122,7 +122,7 @@ class Objective:
             whole = assembled(point.sums, name, family.predictors, family.auxiliary)
             del point.sums[name]
             point.sums["total curvature"] = whole[0, 0]
-            matrices.append(submatrix(whole, subset.indices if subset else indices))
+            matrices.append(cut_down(whole, subset.indices if subset else indices))
         return replace(
             point, has_hessian=True, observed=matrices[0], expected=matrices[-1]
         )

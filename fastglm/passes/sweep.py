@@ -56,6 +56,7 @@ class Sums(dict[str, Any]):
         return sum(value.__sizeof__() for value in self.values())
 
 
+@np.errstate(all="ignore")  # a step too far overflows, and the search deals with it
 def combine(results: Sequence[list[Sums]]) -> list[Sums]:
     """Add the answers of several parts, query by query, leaving the parts unchanged."""
     totals = [Sums() for _ in results[0]]

@@ -45,9 +45,10 @@ class Cholesky(NamedTuple):
         return bool((~(self.pivots >= -_NEGATIVE * self.scale**2)).any())
 
     def _reduced(self) -> np.ndarray:
-        return (
-            self.lower if self.kept.all() else self.lower[np.ix_(self.kept, self.kept)]
-        )
+        """The kept part, in Fortran's order, which LAPACK takes without a copy."""
+        if self.kept.all():
+            return self.lower
+        return self.lower.T[np.ix_(self.kept, self.kept)].T
 
     def solve(self, right: np.ndarray) -> np.ndarray:
         """The solution, along the last axis, that is zero in the skipped columns."""
@@ -66,7 +67,9 @@ class Cholesky(NamedTuple):
         out = lapack.dpotri(self.lower, lower=1)[0]
         out /= self.scale
         out /= self.scale[:, None]
-        out += np.tril(out, -1).T
+        for start in range(0, len(out), _PANEL):  # mirror it, without a second matrix
+            panel = slice(start, start + _PANEL)
+            out[panel, start:] += np.tril(out[start:, panel], -1).T
         return out
 
     def pivot_errors(self, noise: np.ndarray) -> np.ndarray:
@@ -76,7 +79,9 @@ class Cholesky(NamedTuple):
         """
         errors = np.full(len(self.kept), np.inf)
         if self.kept.any():
-            squares = lapack.dtrtri(self._reduced(), lower=1)[0]
+            lower = self._reduced()
+            is_copy = lower is not self.lower
+            squares = lapack.dtrtri(lower, lower=1, overwrite_c=is_copy)[0]
             squares *= squares
             errors[self.kept] = squares @ (noise / self.scale**2)[self.kept]
         return errors
@@ -105,7 +110,13 @@ def _multiples(lower: np.ndarray, kept: np.ndarray, column: int) -> np.ndarray:
     if not column:
         return np.zeros(0)
     row = lower[column, :column] * kept[:column]
-    return lapack.dtrtrs(lower[:column, :column], row, lower=1, trans=1)[0]
+    return lapack.dtrtrs(lower[:, :column], row, lower=1, trans=1, lda=len(lower))[0]
+
+
+def _fill_scaled(out: np.ndarray, matrix: np.ndarray, scale: np.ndarray) -> None:
+    """Write a symmetric matrix to `out`, with its rows and columns divided by `scale`."""
+    np.divide(matrix, scale, out=out.T)
+    out /= scale
 
 
 def factorise(matrix: np.ndarray, floor: np.ndarray | float = 0.0) -> Cholesky:
@@ -113,23 +124,22 @@ def factorise(matrix: np.ndarray, floor: np.ndarray | float = 0.0) -> Cholesky:
     size = len(matrix)
     scale = np.sqrt(np.abs(matrix.diagonal()))
     scale[~(scale > 1e-150)] = 1
-    unit, floors = matrix / scale / scale[:, None], floor / scale**2 + 1e-300
+    lower, floors = np.empty((size, size), order="F"), floor / scale**2 + 1e-300
     if size:
-        lower, failed = lapack.dpotrf(unit, lower=1, clean=1)
+        _fill_scaled(lower, matrix, scale)
+        lower, failed = lapack.dpotrf(lower, lower=1, clean=1, overwrite_a=1)
         pivots = lower.diagonal() ** 2
         if not failed and (pivots > np.maximum(floors, _CLEAR)).all():
             return Cholesky(lower, scale, np.ones(size, bool), pivots * scale**2)
-    lower, kept, pivots = (
-        np.zeros((size, size), order="F"),
-        np.zeros(size, bool),
-        np.zeros(size),
-    )
+    _fill_scaled(lower, matrix, scale)
+    kept, pivots = np.zeros(size, bool), np.zeros(size)
     for start in range(0, size, _PANEL):
         stop = min(start + _PANEL, size)
         panel = (
-            unit[start:, start:stop]
+            lower[start:, start:stop]
             - lower[start:, :start] @ lower[start:stop, :start].T
         )
+        lower[:, start:stop] = 0
         for j in range(start, stop):
             column = (
                 panel[j - start :, j - start] - lower[j:, start:j] @ lower[j, start:j]

@@ -10,7 +10,7 @@ from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
 from fastglm.passes.components import Nesting
-from fastglm.passes.cross_products import submatrix
+from fastglm.passes.cross_products import cut_down, submatrix
 from fastglm.passes.derivatives import assembled
 from fastglm.passes.meat import Scores, cluster_meats
 from fastglm.passes.objective import Objective
@@ -133,11 +133,20 @@ def covariance(
         meat = assembled(sweeper.run(ask(scores)), "meat", family.predictors, auxiliary)
         if kind == "HC1":
             meat *= _ratio(sizes.nobs, sizes.nobs - _rank(family, sizes))
-    matrix = bread.inverse @ meat[np.ix_(indices, indices)] @ bread.inverse
-    matrix = (matrix + matrix.T) / 2
+    matrix = _sandwich(bread.inverse, cut_down(meat, indices))
     return Covariance(
         kind, counts, bread.indices, matrix, df, _warnings(counts, matrix)
     )
+
+
+def _sandwich(inverse: np.ndarray, meat: np.ndarray) -> np.ndarray:
+    """`inverse @ meat @ inverse`, exactly symmetric. It takes the place of the meat."""
+    half = inverse @ meat
+    np.matmul(half, inverse, out=meat)
+    np.copyto(half, meat.T)
+    meat += half
+    meat /= 2
+    return meat
 
 
 def _rank(family: Family, sizes: SampleSizes) -> float:
@@ -164,7 +173,7 @@ def _clustered(
     total = np.zeros_like(ways[0].meat)
     for way in ways:
         count = way.clusters if kind == "HC0" else min(counts.values())
-        total += way.meat * (-1) ** (len(way.keys) + 1) * count / (count - 1)
+        total += way.meat * ((-1) ** (len(way.keys) + 1) * count / (count - 1))
     if kind == "HC1":
         total *= _ratio(
             sizes.nobs - 1, sizes.nobs - _parameters(sweeper, scores, sizes)

@@ -81,7 +81,8 @@ def _damped_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Step:
         step = quadratic_step(solver, point, hessian)
         if not step.singular:
             return step
-    damped = hessian + np.diag(np.maximum(_DAMPING * diagonal, least))
+    damped = hessian.copy()
+    np.fill_diagonal(damped, diagonal + np.maximum(_DAMPING * diagonal, least))
     step = quadratic_step(solver, point, damped)
     return step._replace(relative_error=1.0, singular=solver.penalty.smooth)
 

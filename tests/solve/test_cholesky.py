@@ -1,4 +1,7 @@
+import tracemalloc
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -31,3 +34,22 @@ def test_only_a_matrix_that_curves_downward_is_indefinite():
     assert factorise(np.array([[1.0, 2], [2, 1]])).indefinite
     assert not factorise(np.ones((2, 2))).indefinite
     assert factorise(np.zeros((0, 0))).inverse().shape == (0, 0)
+
+
+@pytest.mark.parametrize("copies", [0, 3])
+def test_a_factor_takes_one_more_matrix_and_its_inverse_another(copies):
+    x = np.random.default_rng(0).normal(size=(1200, 1000))
+    x[:, 900 : 900 + copies] = x[:, :copies]
+    matrix = x.T @ x
+    tracemalloc.start()
+    factor = factorise(matrix, 1e-12 * matrix.diagonal())
+    _, factorising = tracemalloc.get_traced_memory()
+    factor.pivot_errors(np.ones(1000))
+    inverse = None if copies else factor.inverse()
+    _, inverting = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert factorising < 1.3 * matrix.nbytes
+    assert inverting < 2.3 * matrix.nbytes
+    assert factor.kept.sum() == 1000 - copies
+    if not copies:
+        np.testing.assert_allclose(inverse @ matrix, np.eye(1000), atol=1e-9)
