@@ -5,31 +5,32 @@ joined to a level of the other if some row has both. With `Gram`'s diagonal and 
 they complete `X'WX` as a sparse matrix.
 """
 
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastglm.design.matrix import Design
+from fastglm.design.matrix import Design, Product
+from fastglm.design.pair_plan import PairRequest
 from fastglm.kernels.block import Block
 from fastglm.kernels.edges import add_by_code, add_by_pair, pair_keys
 from fastglm.kernels.groups import RunningSums
-from fastglm.passes.sweep import Sums
+from fastglm.passes.cross_products import CrossProducts
+from fastglm.passes.sweep import Job, Sums, View, ask
+
+__all__ = [
+    "Graph",
+    "PairBlock",
+    "PairRequest",
+    "SparseArray",
+    "add_pairs",
+    "sum_graph",
+    "take_pairs",
+]
 
 # SciPy's sparse array, which is imported only when a fit needs one.
 SparseArray = Any
-
-
-class PairRequest(NamedTuple):
-    """Which pairs to sum: those among the products whose first columns are `starts`.
-
-    Two products get a full table if it has at most `most_cells` cells. Otherwise their
-    pairs are hashed, and given up if there are more than `most_pairs`.
-    """
-
-    starts: tuple[int, ...] = ()
-    most_cells: int = 2**20
-    most_pairs: int = 2**62
 
 
 class PairSums:
@@ -115,35 +116,33 @@ class HashedPairSums:
 class _Run(NamedTuple):
     """A slot of a block: the columns that it can reach, and each row's entry there.
 
-    Runs of the same `factors` have the same codes.
+    `factors` is empty for a named term. Otherwise, runs of the same have the same codes.
     """
 
     start: int
     size: int
-    factors: tuple[int, ...] | None
+    factors: tuple[int, ...]
     codes: np.ndarray
     values: np.ndarray | None
 
 
 def _runs(design: Design, block: Block, starts: tuple[int, ...]) -> list[_Run]:
-    """The slots of these products, the longest first."""
+    """The slots of these products: absorbed ones first, and then the longest."""
     runs, window = [], slice(block.start, block.stop)
-    for product in design.products:
-        for codes, start, row in (
-            block.slots.tolist() if product.start in starts else ()
-        ):
+    for product in (p for p in design.products if p.start in starts):
+        for codes, start, row in block.slots.tolist():
             if product.start <= start < product.span.stop:
                 size = product.span.stop - start
                 runs.append(
                     _Run(
                         start,
                         size if product.local else min(size, product.cells),
-                        None if product.piece else product.factors,
+                        () if product.piece else product.factors,
                         block.codes[codes, window],
                         None if row < 0 else block.numbers[row, window],
                     )
                 )
-    return sorted(runs, key=lambda run: -run.size)
+    return sorted(runs, key=lambda run: (not run.factors, -run.size, run.factors))
 
 
 def add_pairs(
@@ -186,3 +185,49 @@ def take_pairs(sums: Sums) -> list[PairBlock | None]:
         else PairBlock(*table.starts, table.matrix())
         for table in tables
     ]
+
+
+class Graph(NamedTuple):
+    """All the `blocks` among some sparse `products`: those of a `request` that had room."""
+
+    request: PairRequest
+    products: list[Product]
+    blocks: list[PairBlock]
+
+
+@dataclass(frozen=True, eq=False)
+class _Pairs:
+    products: CrossProducts
+    request: PairRequest
+
+    def add(self, sums: Sums, view: View) -> None:
+        block = view.written_out(self.products.basis)
+        weights = self.products.weights.of(view)[0]
+        add_pairs(sums, view.design, block, weights, self.request)
+
+
+def sum_graph(products: CrossProducts, request: PairRequest) -> Job[Graph]:
+    """The graph of a request, in one pass unless it has a single product.
+
+    Where two products have too many pairs, the smaller is left out.
+    """
+    chosen = [p for p in products.design.products if p.start in request.starts]
+    if len(chosen) == 1:
+        return Graph(request, chosen, [])
+    sums = yield from ask(_Pairs(products, request))
+    lost = [
+        table.starts[1]
+        for table in sums.values()
+        if isinstance(table, HashedPairSums) and table.abandoned
+    ]
+    dropped = [p for p in chosen if _holds([p], *lost)]
+    blocks = [
+        block
+        for block in take_pairs(sums)
+        if block and not _holds(dropped, block.row, block.column)
+    ]
+    return Graph(request, [p for p in chosen if p not in dropped], blocks)
+
+
+def _holds(products: list[Product], *columns: int) -> bool:
+    return any(p.start <= at < p.span.stop for p in products for at in columns)

@@ -25,12 +25,13 @@ Operator = Callable[[np.ndarray], np.ndarray]
 class Iterate(NamedTuple):
     """Approximate solutions `x` of `H x = right`, one in each row.
 
-    `image` is `H x` and `energy` is `x'Hx`. `error` bounds each one's squared error in
-    that norm, given `least`, the estimated least eigenvalue of the preconditioned `H`.
+    `residual` is `right - H x` and `energy` is `x'Hx`. `error` bounds each one's squared
+    error in that norm, given `least`, the estimated least eigenvalue of the
+    preconditioned `H`.
     """
 
     x: np.ndarray
-    image: np.ndarray
+    residual: np.ndarray
     energy: np.ndarray
     error: np.ndarray
     least: float
@@ -43,49 +44,54 @@ def conjugate_gradients(
     done: Callable[[Iterate], np.ndarray],
     least: float = 1.0,
     hint: np.ndarray | None = None,
+    semidefinite: bool = False,
 ) -> Job[Iterate]:
     """Solve for each row of `right`, sharing the passes, until `done` says so of each.
 
     Each starts from the best multiple of its row of `hint`, which takes a pass. `least`
-    is an earlier estimate of the least eigenvalue.
+    is an earlier estimate of the least eigenvalue. If the matrix is known to be
+    `semidefinite`, any downward curvature is taken for rounding.
     """
-    x, image = np.zeros_like(right), np.zeros_like(right)
+    x, residual = np.zeros_like(right), right.copy()
     if hint is not None:
         products = yield from times(hint)
         curvature = _dots(hint, products)
         share = _dots(hint, right) / np.where(curvature > 0, curvature, np.inf)
-        x, image = share[:, None] * hint, share[:, None] * products
-    energy, direction = _dots(x, right), precondition(right - image)
-    norms = _dots(right - image, direction)
-    rounding, live = _CONVERGED * norms, norms > 0
+        x, residual = share[:, None] * hint, right - share[:, None] * products
+    energy, direction = _dots(x, right), precondition(residual)
+    norms = _dots(residual, direction)
+    rounding, unsolved = _CONVERGED * norms, norms > 0
     history: list[list[tuple[float, float]]] = [[] for _ in right]
     for _ in range(MOST_ITERATIONS):
-        iterate = Iterate(x, image, energy, np.maximum(norms, 0) / least, least)
-        live &= ~((energy > 0) & done(iterate)) & (norms > rounding)
-        if not live.any():
+        iterate = Iterate(x, residual, energy, np.maximum(norms, 0) / least, least)
+        if (unsolved & done(iterate)).any():  # only then is the estimate worth renewing
+            least = min([least, *map(_least_eigenvalue, filter(None, history))])
+            iterate = iterate._replace(error=np.maximum(norms, 0) / least, least=least)
+            unsolved &= ~((energy > 0) & done(iterate))
+        unsolved &= norms > rounding
+        if not unsolved.any():
             return iterate
+        live = slice(None) if unsolved.all() else unsolved  # a slice copies nothing
         products = yield from times(direction[live])
         curvature = _dots(direction[live], products)
-        if (curvature < -_NEGATIVE * norms[live]).any():
+        if not semidefinite and (curvature < -_NEGATIVE * norms[live]).any():
             raise IndefiniteError
         flat = curvature <= _FLAT * norms[live]
         share = np.where(flat, 0, norms[live] / np.where(flat, 1, curvature))
         x[live] += share[:, None] * direction[live]
-        image[live] += share[:, None] * products
+        residual[live] -= share[:, None] * products
         energy[live] += share * norms[live]
-        residual = right[live] - image[live]
-        z = precondition(residual)
-        fresh = _dots(residual, z) * ~flat
+        z = precondition(residual[live])
+        fresh = _dots(residual[live], z) * ~flat
         ratio, norms[live] = fresh / norms[live], fresh
-        direction[live] = z + ratio[:, None] * direction[live]
-        for at, a, b in zip(np.flatnonzero(live), share, ratio):
+        direction[live] *= ratio[:, None]
+        direction[live] += z
+        for at, a, b in zip(np.flatnonzero(unsolved), share, ratio):
             if a > 0 and b > 0:
                 history[at].append((a, b))
-                if len(history[at]) < 50 or len(history[at]) % 10 == 0:
-                    least = min(least, _least_eigenvalue(history[at]))
     raise ConvergenceError(
         "The fit did not converge: the factors are too weakly connected. Absorb fewer of "
-        "them, or raise the penalty."
+        "them, raise the penalty, or raise memory= so that their pairs of levels fit."
     )
 
 

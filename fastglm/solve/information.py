@@ -9,7 +9,8 @@ import numpy as np
 
 from fastglm.passes.cross_products import CrossProducts
 from fastglm.passes.sweep import Job, Sums, together
-from fastglm.solve.conjugate_gradients import Iterate, conjugate_gradients
+from fastglm.solve.conjugate_gradients import Iterate
+from fastglm.solve.normal_equations import NormalEquations, summed_border
 from fastglm.solve.preconditioner import Preconditioner
 
 # The relative rounding that a long sum of products may carry, with room to spare.
@@ -65,29 +66,28 @@ def information(
         return Information.of(indices, whole[1:, 1:], whole[0, 0])
     mixes, order = np.zeros((len(indices), products.size)), np.arange(len(indices))
     mixes[order, indices] = 1
-    if (
-        products.size == products.design.width
-        and (indices < products.design.leading).all()
-    ):
-        border = border or (yield from products.border())
+    design = products.design
+    if products.size == design.width and (indices < design.leading).all():
+        border = border or (yield from summed_border(products))
         images = border["expected"].border()[:, indices].T.copy()
     elif border:
         images = yield from products.times(mixes)
     else:
-        border, images = yield from together(products.border(), products.times(mixes))
+        border, images = yield from together(
+            summed_border(products), products.times(mixes)
+        )
     own = images[order, indices]
 
     def done(iterate: Iterate) -> np.ndarray:
         left = np.maximum(own - iterate.energy, _ALMOST_NOTHING * own)
         return iterate.error <= _ELIMINATION_ERROR * left
 
-    inverse = preconditioner(products, border, effects)
-    found = yield from conjugate_gradients(
-        products.times, inverse, images, done, least_eigenvalue
-    )
-    mixes -= found.x
-    matrix = mixes @ (images - found.image).T
+    equations = NormalEquations.among(products, border, effects)
+    found = yield from equations.solve(images, done, least_eigenvalue)
+    # The last term makes the error of second order in that of the solution.
+    matrix = images[:, indices] - found.x @ images.T - found.x @ found.residual.T
     matrix = (matrix + matrix.T) / 2
+    mixes -= found.x
     noise = SUMMING_ERROR * own + _ELIMINATION_ERROR * np.abs(matrix.diagonal())
     return Information(indices, matrix, noise, border["expected"].diagonal()[0], mixes)
 

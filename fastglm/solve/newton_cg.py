@@ -2,17 +2,21 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fastglm.passes.cross_products import PriorWeights
+from fastglm.passes.derivatives import pairs
 from fastglm.passes.objective import Point
-from fastglm.passes.sweep import Job
+from fastglm.passes.pairs import PairRequest, sum_graph
+from fastglm.passes.sweep import Job, together
 from fastglm.solve.cholesky import IndefiniteError
-from fastglm.solve.conjugate_gradients import Iterate, conjugate_gradients
+from fastglm.solve.conjugate_gradients import Iterate, Operator
+from fastglm.solve.normal_equations import NormalEquations, Penalised
 from fastglm.solve.null_space import NullSpaceProjection
-from fastglm.solve.preconditioner import Preconditioner
-from fastglm.solve.steps import Step, StepSolver
+from fastglm.solve.pair_planning import pair_plan
+from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver
 
 # Above this drift the fit is far from its optimum, and the levels' steps are damped.
 _FAR_DRIFT = 0.5
@@ -27,6 +31,8 @@ _SOLVING_SHARE, _FORCING = 0.1, 0.03
 _WILD = 100
 # After a squared step within this factor of the last, the next is likely to be like it.
 _ALIKE = 5
+# A coefficient that alone promises to gain this many times the loss has no curvature left.
+_MOST_GAIN = 1e6
 
 
 @dataclass
@@ -40,13 +46,25 @@ class NewtonCG(StepSolver):
     _least_eigenvalue: float = field(default=1.0, init=False)
     _last_squared: float = field(default=0.0, init=False)
     _hint: np.ndarray | None = field(default=None, init=False)
+    _request: PairRequest | None = field(default=None, init=False)
     _far: bool = field(default=True, init=False)
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
-        """The loss, gradient, and the Hessian's diagonal and dense border."""
+        """The loss, gradient, and the Hessian's diagonal, dense border and graph."""
         if self.projection:
             b = self.projection.of_coefficients(b[None])[0]
-        return self.objective.with_border(b)
+        objective = self.objective
+        if not objective.design.absorbed:
+            return (yield from objective.with_border(b))
+        request = self._request or pair_plan(objective.design).first
+        hessian = objective.hessian(b)
+        if objective.family.quadratic:  # its weights need no predictor
+            hessian = replace(hessian, weights=PriorWeights())
+        point, graph = yield from together(
+            objective.with_border(b), sum_graph(hessian, request)
+        )
+        point.sums["graph"] = graph
+        return point
 
     def step(self, point: Point) -> Job[Step]:
         """By the observed Hessian where that is a good guide, else by the expected one.
@@ -57,28 +75,21 @@ class NewtonCG(StepSolver):
         if not (self._far and family.link == "log" != family.canonical_link):
             with suppress(IndefiniteError):
                 return (yield from self._solved(point, "observed"))
-        return (yield from self._solved(point, "expected"))._replace(relative_error=1.0)
+        step = yield from self._solved(point, "expected")
+        return step._replace(relative_error=UNKNOWN_ERROR)
 
     def _solved(self, point: Point, kind: str) -> Job[Step]:
         objective, penalty, free = self.objective, self.penalty, self.objective.free
         hessian, last = objective.hessian(point.b, kind), self._last_squared
         may_vanish = last > 0 and kind == "observed" and len(objective.curvatures) > 1
-        inverse = Preconditioner(
-            objective.design,
+        gradient = point.gradient + penalty.times(point.b)
+        stranded = self._stranded_steps(point, gradient)
+        equations = NormalEquations(
+            hessian,
             point.sums,
-            objective.spread(np.ones(len(free))) > 0,
-            objective.spread(penalty.diagonal(len(free))),
+            objective.spread(stranded == 0) > 0,
+            self._penalised() if penalty.penalises(len(free)).any() else None,
         )
-
-        def times(directions: np.ndarray) -> Job[np.ndarray]:
-            products = yield from hessian.times(objective.spread(directions))
-            return products[:, free] + penalty.times(directions)
-
-        def precondition(residuals: np.ndarray) -> np.ndarray:
-            if not self.projection:
-                return inverse(objective.spread(residuals))[:, free]
-            residuals = objective.spread(self.projection.of_gradients(residuals))
-            return self.projection.of_coefficients(inverse(residuals)[:, free])
 
         def done(iterate: Iterate) -> np.ndarray:
             squared = float(iterate.energy[0])
@@ -91,17 +102,56 @@ class NewtonCG(StepSolver):
                 enough += squared * min(_FORCING, shrunk / 4)
             return iterate.error <= enough
 
-        right = -(point.gradient + penalty.times(point.b))[None]
-        found = yield from conjugate_gradients(
-            times, precondition, right, done, self._least_eigenvalue, self._hint
+        right = objective.spread(-gradient)[None]
+        found = yield from equations.solve(
+            right, done, self._least_eigenvalue, self._hint
         )
-        delta, squared = found.x[0], float(found.energy[0])
+        delta, squared = found.x[0, free], float(found.energy[0])
         self._hint = found.x if 0 < last < _ALIKE * squared else None
         self._last_squared, self._least_eigenvalue = squared, found.least
-        curved = (found.image[0] - penalty.times(delta)) @ delta
+        if "graph" in point.sums:
+            self._request = point.sums["graph"].request
+        curved = ((right - found.residual)[0, free] - penalty.times(delta)) @ delta
         error = math.sqrt(found.error[0] / squared) if squared else 0.0
         change = float(point.gradient @ delta + curved / 2)
+        if stranded.any():
+            gain = -float(gradient @ stranded)
+            return Step(delta + stranded, squared + gain, change - gain / 2, 1.0)
         return Step(delta, squared, change, error, least_eigenvalue=found.least)
+
+    def _stranded_steps(self, point: Point, gradient: np.ndarray) -> np.ndarray:
+        """Steps for the coefficients that have a gradient but have lost their curvature.
+
+        They go downhill, far enough for the line search to shorten. The rest are zero.
+        """
+        objective, gram = self.objective, point.sums["expected"]
+        k, size = objective.family.predictors, len(objective.free)
+        own = [gram.diagonal(pairs(k).index((a, a))) for a in range(k)]
+        auxiliary = np.full(objective.family.auxiliary, np.inf)
+        diagonal = np.concatenate([*own, auxiliary])[objective.free]
+        gain = _MOST_GAIN * (abs(point.loss) + self.negligible(point))
+        lost = gradient**2 > gain * (diagonal + self.penalty.diagonal(size))
+        return np.divide(-gain, gradient, out=np.zeros(size), where=lost)
+
+    def _penalised(self) -> Penalised:
+        objective, penalty, free = self.objective, self.penalty, self.objective.free
+
+        def times(directions: np.ndarray) -> np.ndarray:
+            return objective.spread(penalty.times(directions[:, free]))
+
+        def projected(inverse: Operator) -> Operator:
+            if not (projection := self.projection):
+                return inverse
+
+            def precondition(residuals: np.ndarray) -> np.ndarray:
+                right = objective.spread(projection.of_gradients(residuals[:, free]))
+                solved = projection.of_coefficients(inverse(right)[:, free])
+                return objective.spread(solved)
+
+            return precondition
+
+        diagonal = objective.spread(penalty.diagonal(len(free)))
+        return Penalised(diagonal, times, projected)
 
     def propose(self, point: Point, step: Step, drift: float) -> np.ndarray:
         """The step's end, with each absorbed level's own share damped while it is far.
@@ -112,16 +162,13 @@ class NewtonCG(StepSolver):
         the firm's, and is left as it is.
         """
         objective, delta = self.objective, step.delta.copy()
-        family, free, absorbed = (
-            objective.family,
-            objective.free,
-            objective.design.absorbed,
-        )
-        if math.isnan(drift):
-            drift = np.abs(delta[free >= objective.design.leading]).max(initial=0)
-        self._far = drift > _FAR_DRIFT
-        if self._far and absorbed and family.function.ends[0]:
-            levels = (free >= absorbed[0].start) & (free < objective.width)
+        family, free = objective.family, objective.free
+        intercepts = [p.span for p in objective.design.absorbed if p.indicator]
+        self._far = not drift <= _FAR_DRIFT
+        if self._far and intercepts and family.function.ends[0]:
+            is_level = objective.spread(np.zeros(len(free))) > 0
+            is_level[np.r_[tuple(intercepts)]] = True
+            levels = is_level[free]
             curvature = point.sums["expected"].diagonal()[free[levels]]
             excess = -point.gradient[levels] / (curvature + np.finfo(float).tiny ** 0.5)
             own = delta[levels].clip(np.minimum(excess, 0), np.maximum(excess, 0))

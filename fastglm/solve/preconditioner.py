@@ -1,4 +1,4 @@
-"""An approximate inverse of `X'WX`, from its diagonal and its dense border."""
+"""Approximate inverses of `X'WX`, from its diagonal, its dense border and its graph."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ from fastglm.design.matrix import Design
 from fastglm.passes.derivatives import pairs
 from fastglm.passes.sweep import Sums
 from fastglm.solve.cholesky import Cholesky, factorise
+from fastglm.solve.elimination import Elimination
+from fastglm.solve.reduced_system import EXPLAINED, reciprocals
 
-# A dense column that the largest factor explains to within this share is left out.
-_EXPLAINED = 1e-11
-# A diagonal entry below this has underflowed, and has no inverse worth the name.
-_UNDERFLOW = 1e-200
+# As a preconditioner, the graph's system is solved to this share of the solution's energy.
+_GRAPH_ERROR = 1e-8
 
 
 class _Part(NamedTuple):
@@ -60,13 +60,11 @@ class Preconditioner:
     ) -> _Part:
         wanted, leading, largest = self._wanted[own], self._leading, self._largest
         diagonal, border = diagonal + ridge, border * wanted[:leading]
-        inverse = np.divide(
-            wanted, diagonal, out=0 * diagonal, where=diagonal > _UNDERFLOW
-        )
+        inverse = reciprocals(diagonal * wanted)
         corner = (border[:leading] + np.diag(ridge[:leading])) * wanted[:leading, None]
         loadings = border[largest] * inverse[largest, None]
         schur = corner - border[largest].T @ loadings
-        dense = factorise(schur, _EXPLAINED * corner.diagonal())
+        dense = factorise(schur, EXPLAINED * corner.diagonal())
         return _Part(own, diagonal, inverse, loadings, dense)
 
     def __call__(self, residuals: np.ndarray) -> np.ndarray:
@@ -75,13 +73,60 @@ class Preconditioner:
         out = residuals / self._auxiliary
         for own, diagonal, inverse, loadings, dense in self._parts:
             r = residuals[:, own]
-            z = r * inverse
-            for span in self._others:
-                if total := diagonal[span].sum():
-                    z[:, span] -= r[:, span].sum(axis=1, keepdims=True) / total
+            z = _by_diagonal(r, diagonal, inverse, self._others)
             z[:, :leading] = dense.solve(
                 r[:, :leading] - r[:, self._largest] @ loadings
             )
             z[:, self._largest] -= z[:, :leading] @ loadings.T
             out[:, own] = z
         return out
+
+
+class GraphPreconditioner:
+    """The same for a model with absorbed effects, given the `elimination` of its graph.
+
+    It is exact for the constant, the dense columns and the graph's products together.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        border: Sums,
+        wanted: np.ndarray,
+        ridge: np.ndarray,
+        elimination: Elimination,
+    ) -> None:
+        self._wanted, self._elimination = wanted, elimination
+        self._own = own = slice(design.width)
+        self._diagonal = border["expected"].diagonal() + ridge[own]
+        outside = wanted[own] & ~elimination.columns
+        self._inverse = reciprocals(self._diagonal * outside)
+        self._others = [
+            p.span
+            for p in design.products
+            if p.indicator and wanted[0] and outside[p.span].all()
+        ]
+        has_auxiliary = len(wanted) > design.width
+        self._auxiliary = border["expected border"][-1, 0] if has_auxiliary else 1.0
+
+    def __call__(self, residuals: np.ndarray) -> np.ndarray:
+        """The approximate solution for each row, with zeros where it is not wanted."""
+        residuals = residuals * self._wanted
+        out, own = residuals / self._auxiliary, residuals[:, self._own]
+        found = self._elimination.solve(
+            own, lambda iterate: iterate.error <= _GRAPH_ERROR * iterate.energy
+        )
+        rest = _by_diagonal(own, self._diagonal, self._inverse, self._others)
+        out[:, self._own] = found.x + rest
+        return out
+
+
+def _by_diagonal(
+    right: np.ndarray, diagonal: np.ndarray, inverse: np.ndarray, factors: list[slice]
+) -> np.ndarray:
+    """Each row over the diagonal, less the overlap of these factors with the constant."""
+    out = right * inverse
+    for span in factors:
+        if total := diagonal[span].sum():
+            out[:, span] -= right[:, span].sum(axis=1, keepdims=True) / total
+    return out
