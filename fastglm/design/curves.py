@@ -1,6 +1,7 @@
 """Splines, polynomials and scalings, all as piecewise polynomials."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,9 +66,9 @@ class Curve:
     def margin(self, values: np.ndarray | None) -> Margin | None:
         """The curve as tables, given its number's distinct `values` if that is coded.
 
-        A polynomial has none unless the values are few.
+        A polynomial, or a spline above the cubic, has none unless the values are few.
         """
-        is_spline = len(self.starts) > 1 and self.size > 1
+        is_spline = len(self.starts) > 1 and self.size > 1 and self.table.shape[2] <= 4
         intervals = self._intervals() if is_spline else None
         if values is not None and len(values) <= MOST_TABULATED:
             basis = np.ascontiguousarray(self.columns(values).T)
@@ -102,14 +103,17 @@ class Curve:
 def quantile_levels(variable: Variable) -> np.ndarray:
     """The probabilities of the quantiles that a transform needs, both ends included."""
     size = variable.size or 1
-    count = {"qcut": size + 1, "cr": size, "bs": size - 1}.get(
+    count = {"qcut": size + 1, "cr": size, "bs": size - variable.degree + 2}.get(
         variable.transform or "", 2
     )
     return np.linspace(0, 1, 2 if variable.breaks is not None else max(count, 2))
 
 
 def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
-    """The cubic B-splines, whose end pieces continue outside the range, as in R."""
+    """The B-splines, whose end pieces continue outside the range, as in R.
+
+    Those pieces might turn, so a monotone spline continues as a straight line.
+    """
     from scipy.interpolate import BSpline
 
     low, high = quantiles[0], quantiles[-1]
@@ -120,22 +124,37 @@ def b_spline(variable: Variable, quantiles: np.ndarray) -> Curve:
             f"which is {low:g} to {high:g}."
         )
     edges = np.unique(np.r_[quantiles, given])
-    knots = (np.r_[[low] * 3, edges, [high] * 3] - low) / (high - low)
-    splines = BSpline(knots, np.eye(len(knots) - 4), 3)
-    first = np.arange(len(edges) - 1)
+    degree, unit = variable.degree, high - low
+    knots = (np.r_[[low] * degree, edges, [high] * degree] - low) / unit
+    splines = BSpline(knots, np.eye(len(knots) - degree - 1), degree)
+    starts, first = edges[:-1], np.arange(len(edges) - 1)
+    if variable.monotone:
+        starts, first = np.r_[low, edges], np.r_[0, first, first[-1]]
     taylor = [
-        splines(knots[3:-4], nu) / f for nu, f in ((3, 6), (2, 2), (1, 1), (0, 1))
+        splines((starts - low) / unit, power) / math.factorial(power)
+        for power in range(degree, -1, -1)
     ]
-    table = np.stack(taylor, axis=-1)[first[:, None], first[:, None] + np.arange(4)]
-    table = np.ascontiguousarray(table)
-    return Curve(edges[:-1], table, first, high - low, (float(low), float(high)))
+    pieces, columns = (
+        np.arange(len(first))[:, None],
+        first[:, None] + np.arange(degree + 1),
+    )
+    table = np.ascontiguousarray(np.stack(taylor, axis=-1)[pieces, columns])
+    if variable.monotone:
+        table[[0, -1], :, :-2] = 0
+    return Curve(starts, table, first, unit, (float(low), float(high)))
 
 
-def natural_spline(quantiles: np.ndarray) -> Curve:
-    """For each knot, the natural cubic spline that is 1 there and 0 at the others."""
+def natural_spline(
+    quantiles: np.ndarray, knots: Sequence[float] | None = None
+) -> Curve:
+    """For each knot, the natural cubic spline that is 1 there and 0 at the others.
+
+    Unless `knots` are given, they are the quantiles, which span the range fitted.
+    """
     from scipy.interpolate import CubicSpline
 
-    edges = np.unique(quantiles)
+    edges = np.unique(quantiles if knots is None else knots)
+    ends = float(min(quantiles)), float(max(quantiles))
     unit = edges[-1] - edges[0]
     spline = CubicSpline(
         (edges - edges[0]) / unit, np.eye(len(edges)), bc_type="natural"
@@ -143,8 +162,9 @@ def natural_spline(quantiles: np.ndarray) -> Curve:
     lines = np.zeros((2, len(edges), 4))  # straight beyond the outer knots
     lines[:, :, 2], lines[:, :, 3] = spline([0, 1], 1), spline([0, 1])
     table = np.concatenate([lines[:1], spline.c.transpose(1, 2, 0), lines[1:]])
-    starts = np.r_[edges[0], edges]
-    first, ends = np.zeros(len(starts), np.intp), (float(edges[0]), float(edges[-1]))
+    starts = np.r_[min(ends[0], edges[0]), edges]
+    table[0, :, 3] += table[0, :, 2] * (starts[0] - edges[0]) / unit
+    first = np.zeros(len(starts), np.intp)
     return Curve(starts, np.ascontiguousarray(table), first, unit, ends)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -13,16 +14,28 @@ import pyarrow.compute as pc
 
 from fastglm.design.formula import Variable
 from fastglm.design.tallies import Tally
+from fastglm.design.transforms import JOINT, MISSING, OTHER, level_name
 from fastglm.errors import DataError, FormulaError, suggestion
 from fastglm.expressions import kind_of
 from fastglm.expressions.arrays import numbers, present, valid, values, wrap
 from fastglm.expressions.text import composed, nfc
 from fastglm.expressions.times import days
 
-MISSING, OTHER = "(missing)", "(other)"
-# Between the parts of a label of `a^b`: a control character that labels do not hold.
-JOINT = "\x1f"
-# A long whole float among those parts, as models of format 1 spell it.
+__all__ = [
+    "JOINT",
+    "MISSING",
+    "OTHER",
+    "Factor",
+    "encode",
+    "encode_together",
+    "float32_digits",
+    "in_order",
+    "learn_factor",
+    "level_name",
+    "positions",
+]
+
+# A long whole float among the parts of a label of `a^b`, as models of format 1 spell it.
 _WITH_EXPONENT = rf"(?<![^{JOINT}])-?\d(\.\d+)?e\+1\d(?![^{JOINT}])"
 
 # Exposures this close are a tie that the order of summing has blurred. The first wins.
@@ -118,7 +131,8 @@ def positions(labels: pa.Array, among: pa.Array) -> np.ndarray:
 class Factor:
     """A factor's levels, in order: its `labels`, and then `(other)` if it is `pooled`.
 
-    The labels of a binned variable count its intervals between `breaks`.
+    The labels of a binned variable count its intervals between `breaks`. A merged level
+    has the label of one of its members.
     """
 
     variable: Variable
@@ -160,28 +174,60 @@ class Factor:
 
     def spell(self, label: Any) -> str:
         """The name of a label."""
-        return self._bands[label] if self._bands else level_name(label)
+        if self._bands:
+            return self._bands[label]
+        name = level_name(label)
+        return self._groups.get(name, name)
+
+    @cached_property
+    def _groups(self) -> dict[str, str]:
+        return _group_names(self.variable)
+
+    @property
+    def merges(self) -> bool:
+        """Whether a level may stand for several values."""
+        return self.pooled or bool(self._groups)
+
+    @cached_property
+    def members(self) -> tuple[pa.Array, np.ndarray]:
+        """Every label that has a level, with that level. `groups=` may list unseen ones."""
+        level_of = {name: at for at, name in enumerate(self.names)}
+        own = set(map(level_name, self.labels.to_pylist()))
+        labels, levels = [self.labels], list(range(len(self.labels)))
+        for member, name in self._groups.items():
+            if name in level_of and member not in own:
+                with suppress(pa.ArrowInvalid):  # no value of this column is spelled so
+                    labels.append(pa.array([member]).cast(self.labels.type))
+                    levels.append(level_of[name])
+        return pa.concat_arrays(labels), np.array(levels, int)
 
     def codes(self, labels: pa.Array) -> np.ndarray:
         """The level of each label, or -1 for one that the fit did not see."""
-        found = positions(labels, self.labels)
+        known = self.members[0] if self._groups else self.labels
+        found = positions(labels, known)
         if (found < 0).any():
-            again = positions(_canonical(self.variable, labels), self.labels)
+            again = positions(_canonical(self.variable, labels), known)
             found = np.where(found < 0, again, found)
+        if self._groups:
+            found = np.r_[self.members[1], -1][found]
         if (found < 0).any() and self._in_plain_digits is not None:
             found = np.where(found < 0, positions(labels, self._in_plain_digits), found)
         return np.where(found < 0, self.size - 1, found) if self.pooled else found
 
 
-def level_name(label: object) -> str:
-    """A label as the names of coefficients spell it."""
-    # So that a null, or another file's type, renames nothing.
-    if isinstance(label, float) and label.is_integer() and abs(label) < 1e15:
-        return str(int(label))
-    return MISSING if label is None else str(label).replace(JOINT, "^")
+def _group_names(variable: Variable) -> dict[str, str]:
+    """The merged level of each name that `groups=` lists."""
+    return {m: name for name, members in variable.groups or () for m in members}
 
 
 def _intervals(variable: Variable, breaks: tuple[float, ...]) -> list[str]:
+    if variable.labels:
+        if len(variable.labels) != len(breaks) - 1:
+            raise DataError(
+                f"Tied values leave {variable.name} only {len(breaks) - 1} bands for its "
+                "labels. Leave out labels=, or give the breaks to cut()."
+            )
+        return list(variable.labels)
     if variable.float32:
         breaks = tuple(float32_digits(pa.array(breaks)).to_pylist())
     digits = 15 if variable.transform == "cut" else 4
@@ -204,6 +250,8 @@ def learn_factor(
     """Order the labels, pool the rare ones and choose the reference."""
     tally = _by_level(variable, tally)
     order = _order(variable, tally.labels)
+    if variable.groups:
+        tally, order = _merged(variable, tally, order)
     rare = tally.sums[0, order] < (variable.min_count or 0)
     sums = tally.sums[:, order[~rare]]
     if pooled := bool(rare.any()) or tally.rare is not None:
@@ -244,6 +292,37 @@ def _by_level(variable: Variable, tally: Tally) -> Tally:
     return tally._replace(labels=levels.dictionary, sums=sums)
 
 
+def _merged(
+    variable: Variable, tally: Tally, order: np.ndarray
+) -> tuple[Tally, np.ndarray]:
+    """The tally with each group's sums under one member, and the order of the levels.
+
+    Text is sorted by the new names. Under any other order, a group stands where its first
+    member does. A level that already has a group's name joins it.
+    """
+    groups, labels = _group_names(variable), tally.labels.to_pylist()
+    names = list(map(level_name, labels))
+    if groups.keys().isdisjoint(names):
+        raise FormulaError(
+            f"None of the values in the groups of {variable.name} is in the rows fitted. "
+            f"Its levels start with {', '.join(repr(names[at]) for at in order[:5])}."
+        )
+    members: dict[str, list[int]] = {}
+    for at in order.tolist():
+        members.setdefault(groups.get(names[at], names[at]), []).append(at)
+    sums, first = tally.sums.copy(), {}
+    for name, places in members.items():
+        # The level of that name leads, since no list will say where it belongs.
+        first[name] = next((at for at in places if names[at] == name), places[0])
+        sums[:, first[name]] = tally.sums[:, places].sum(axis=1)
+    merged = list(first)
+    if variable.levels is None and kind_of(tally.labels.type) == "text":
+        merged.sort(key=lambda name: (labels[first[name]] is None, name))
+    return tally._replace(sums=sums), np.array(
+        [first[name] for name in merged], np.intp
+    )
+
+
 def in_order(labels: pa.Array, order: Sequence[Any] | None) -> np.ndarray:
     """The indices that put labels in a category's order, with any others at the end."""
     if not order:
@@ -258,11 +337,13 @@ def _order(variable: Variable, labels: pa.Array) -> np.ndarray:
         return values(pc.sort_indices(labels)).astype(np.intp)
     rank = {MISSING: len(variable.levels)}
     rank |= {nfc(level_name(level)): at for at, level in enumerate(variable.levels)}
+    groups = _group_names(variable)  # the order may name the groups, or their members
     names = [level_name(label) for label in labels.to_pylist()]
+    names = [groups[name] if groups.get(name) in rank else name for name in names]
     for name in names:
         if name not in rank:
             raise DataError(
                 f"{variable.name} has the level {name!r}, which is not in its order, from "
                 "levels= or from an ordered category. Add it, or filter out its rows."
             )
-    return np.argsort([rank[name] for name in names])
+    return np.argsort([rank[name] for name in names], kind="stable")

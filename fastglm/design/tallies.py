@@ -40,8 +40,8 @@ def final_tally(partitions: Iterable[GroupSums], variable: Variable) -> Tally:
     are never in memory together, and an ID column may have any number.
     """
     # `learn_factor` must see every label to check `levels=`, and to join the labels that
-    # are one number in float32. It then pools them itself.
-    needs_all = variable.levels is not None or variable.float32
+    # are one group, or one number in float32. It then pools them itself.
+    needs_all = variable.levels is not None or variable.groups or variable.float32
     min_count = None if needs_all else variable.min_count
     frequent, rare = [], []
     for table in partitions:

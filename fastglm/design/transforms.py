@@ -3,6 +3,7 @@
 import ast
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,14 @@ from fastglm.errors import FormulaError, suggestion
 from fastglm.expressions import Expr
 from fastglm.expressions.parser import constant, convert
 from fastglm.expressions.syntax import column_name, shown
+from fastglm.expressions.text import nfc
 
+MISSING, OTHER = "(missing)", "(other)"
+# Between the parts of a label of `a^b`: a control character that labels do not hold.
+JOINT = "\x1f"
 _TREATMENT = ("Treatment", "contr.treatment")
 MAX_POLY_DEGREE = 25
+MAX_SPLINE_DEGREE = 5
 MAX_SIZE = 1_000  # Of a spline's df or knots, and of the bands of cut and qcut.
 
 
@@ -29,10 +35,15 @@ class Variable:
     missing_level: bool = False
     min_count: int | None = None
     times: Expr | None = None  # The x of i(f, x).
-    breaks: tuple[float, ...] | None = None  # cut's breaks, or the knots of bs.
+    breaks: tuple[float, ...] | None = None  # cut's breaks, or the knots of bs or cr.
     right: bool = True
     size: int | None = None  # qcut's n, poly's degree, or the df of bs or cr.
     float32: bool = False  # Whether its levels or breaks have float32's precision.
+    degree: int = 3  # Of the pieces of bs.
+    labels: tuple[str, ...] | None = None  # The names of the bands of cut or qcut.
+    # Each merged level's name, and the names of the levels that it takes in.
+    groups: tuple[tuple[str, tuple[str, ...]], ...] | None = None
+    monotone: str | None = None  # "increasing" or "decreasing".
 
 
 @dataclass(frozen=True)
@@ -77,12 +88,72 @@ class _Options:
             raise self.error("ref= needs one level, such as ref='b' or ref=0")
         return ref
 
+    def knots(self) -> tuple[float, ...]:
+        if "df" in self.nodes:
+            raise self.error("give df= or knots=, not both")
+        knots = sorted(self.numbers("knots", MAX_SIZE))
+        if len(set(knots)) < len(knots) or not all(map(math.isfinite, knots)):
+            raise self.error("the knots must be finite and all different")
+        return tuple(knots)
+
+    def labels(self, bands: int) -> tuple[str, ...] | None:
+        if "labels" not in self.nodes:
+            return None
+        labels = self.value("labels")
+        if not isinstance(labels, tuple) or len(labels) != bands or None in labels:
+            raise self.error(f"labels= needs a name for each of the {bands} bands")
+        names = tuple(map(_spelled, labels))
+        if len(set(names)) < len(names):
+            raise self.error("labels= gives two bands the same name")
+        return names
+
+    def groups(self) -> tuple[tuple[str, tuple[str, ...]], ...] | None:
+        if "groups" not in self.nodes:
+            return None
+        node, groups = self.nodes["groups"], []
+        usage = self.error(
+            "groups= needs new levels with the values that each takes in, such as "
+            "{'south': ['a', 'b']}"
+        )
+        if not isinstance(node, ast.Dict) or not node.keys:
+            raise usage
+        for key, listed in zip(node.keys, node.values):
+            name, members = key and constant(key), constant(listed)
+            members = members if isinstance(members, tuple) else (members,)
+            if isinstance(name, tuple) or not members or None in (name, *members):
+                raise usage
+            groups.append((_spelled(name), tuple(map(_spelled, members))))
+        for names in ([g[0] for g in groups], [m for g in groups for m in g[1]]):
+            ((most_common, count),) = Counter(names).most_common(1)
+            if count > 1:
+                raise self.error(f"groups= lists {most_common!r} twice")
+        return tuple(groups)
+
+    def monotone(self) -> str | None:
+        direction = self.value("monotone")
+        if direction not in (None, "increasing", "decreasing"):
+            raise self.error("monotone= is 'increasing' or 'decreasing'")
+        return direction
+
+
+def level_name(label: object) -> str:
+    """A label as the names of coefficients spell it."""
+    # So that a null, or another file's type, renames nothing.
+    if isinstance(label, float) and label.is_integer() and abs(label) < 1e15:
+        return str(int(label))
+    return MISSING if label is None else str(label).replace(JOINT, "^")
+
+
+def _spelled(label: object) -> str:
+    return nfc(level_name(label))
+
 
 def _factor(options: _Options) -> dict[str, Any]:
     ref, levels = options.ref(), options.value("levels")
     if options.value("missing", "level") != "level":
         raise options.error("missing= can only be 'level'; leave it out to drop rows")
     found: dict[str, Any] = {"ref": ref, "missing_level": "missing" in options.nodes}
+    found |= {"groups": options.groups(), "monotone": options.monotone()}
     if "min_count" in options.nodes:
         found["min_count"] = options.whole("min_count", 1, 2**63)
     if levels is None:
@@ -91,8 +162,9 @@ def _factor(options: _Options) -> dict[str, Any]:
         raise options.error("levels= needs a list of values, such as ['low', 'high']")
     if len(set(levels)) < len(levels):
         raise options.error("levels= names a level twice")
-    added = {"(missing)"} if found["missing_level"] else set()
-    added |= {"(other)"} if "min_count" in found else set()
+    added = {MISSING} if found["missing_level"] else set()
+    added |= {OTHER} if "min_count" in found else set()
+    added |= {name for name, _ in found["groups"] or ()}
     if len({isinstance(level, str) for level in set(levels) - added}) > 1:
         raise options.error("levels= mixes text with numbers")
     if ref is not None and ref not in levels and ref not in added:
@@ -121,28 +193,34 @@ def _cut(options: _Options) -> dict[str, Any]:
         raise options.error("the breaks must increase")
     if not isinstance(right, bool):
         raise options.error("right= needs True or False")
-    return {"breaks": breaks, "right": right, "ref": options.ref()}
+    return {"breaks": breaks, "right": right} | _bands(options, len(breaks) - 1)
 
 
 def _qcut(options: _Options) -> dict[str, Any]:
-    return {"size": options.whole("n", 2, MAX_SIZE), "ref": options.ref()}
+    size = options.whole("n", 2, MAX_SIZE)
+    return {"size": size} | _bands(options, size)
+
+
+def _bands(options: _Options, count: int) -> dict[str, Any]:
+    labels, monotone = options.labels(count), options.monotone()
+    return {"ref": options.ref(), "labels": labels, "monotone": monotone}
 
 
 def _b_spline(options: _Options) -> dict[str, Any]:
-    if options.value("degree", 3) != 3:
-        raise options.error("the spline is always cubic: leave out degree=")
-    if "knots" not in options.nodes:
-        return {"size": options.whole("df", 3, MAX_SIZE, default=3)}
-    if "df" in options.nodes:
-        raise options.error("give df= or knots=, not both")
-    knots = sorted(options.numbers("knots", MAX_SIZE))
-    if len(set(knots)) < len(knots) or not all(map(math.isfinite, knots)):
-        raise options.error("the knots must be finite and all different")
-    return {"breaks": tuple(knots)} if knots else {"size": 3}
+    degree = options.whole("degree", 1, MAX_SPLINE_DEGREE, default=3)
+    found = {"degree": degree, "monotone": options.monotone()}
+    if "knots" in options.nodes and (knots := options.knots()):
+        return found | {"breaks": knots}
+    return found | {"size": options.whole("df", degree, MAX_SIZE, default=degree)}
 
 
 def _natural_spline(options: _Options) -> dict[str, Any]:
-    return {"size": options.whole("df", 2, MAX_SIZE)}
+    found = {"monotone": options.monotone()}
+    if "knots" not in options.nodes:
+        return found | {"size": options.whole("df", 2, MAX_SIZE)}
+    if len(knots := options.knots()) < 2:
+        raise options.error("knots= lists every knot, the two outer ones included")
+    return found | {"breaks": knots}
 
 
 def _polynomial(options: _Options) -> dict[str, Any]:
@@ -159,20 +237,25 @@ class _Signature:
 
 _SIGNATURES = {
     "C": _Signature(
-        "C(g, ref='b', levels=[...], missing='level', min_count=50)",
+        "C(g, ref='b', levels=[...], missing='level', min_count=50, groups={...})",
         (),
-        ("ref", "levels", "missing", "min_count"),
+        ("ref", "levels", "missing", "min_count", "groups"),
         _factor,
     ),
     "i": _Signature("i(f, x, ref=0)", ("x",), ("ref",), _indicators),
     "cut": _Signature(
-        "cut(x, breaks, right=True)", ("breaks", "right"), ("ref",), _cut
+        "cut(x, breaks, right=True, labels=[...])",
+        ("breaks", "right"),
+        ("ref", "labels"),
+        _cut,
     ),
-    "qcut": _Signature("qcut(x, n)", ("n",), ("ref",), _qcut),
+    "qcut": _Signature("qcut(x, n)", ("n",), ("ref", "labels"), _qcut),
     "bs": _Signature(
         "bs(x, df=5) or bs(x, knots=[...])", ("df", "knots"), ("degree",), _b_spline
     ),
-    "cr": _Signature("cr(x, df=5)", ("df",), (), _natural_spline),
+    "cr": _Signature(
+        "cr(x, df=5) or cr(x, knots=[...])", ("df",), ("knots",), _natural_spline
+    ),
     "poly": _Signature(
         "poly(x, degree), or x + I(x ** 2) for raw powers", ("degree",), (), _polynomial
     ),

@@ -246,5 +246,5 @@ def _learn_curves(
         elif variable.transform == "bs":
             shapes[variable.name] = curves.b_spline(variable, found)
         else:
-            shapes[variable.name] = curves.natural_spline(found)
+            shapes[variable.name] = curves.natural_spline(found, variable.breaks)
     return shapes, breaks

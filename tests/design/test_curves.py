@@ -14,19 +14,19 @@ LONG = DATA.loc[DATA.index.repeat(DATA.f)].reset_index(drop=True)
 BEYOND = pd.DataFrame({"t": 1e6 + np.array([-1.5, 0.1, 1.2]), "g": ["a", "b", "c"]})
 
 
-def splines(t, inner):
+def splines(t, inner, degree=3):
     low, high = LONG.t.min(), LONG.t.max()
-    knots = np.r_[[low] * 4, inner, [high] * 4]
-    return BSpline(knots, np.eye(len(inner) + 4), 3)(t)[:, 1:]
+    knots = np.r_[[low] * (degree + 1), inner, [high] * (degree + 1)]
+    return BSpline(knots, np.eye(len(inner) + degree + 1), degree)(t)[:, 1:]
 
 
 def quantiles(count):
     return np.unique(np.quantile(LONG.t, np.linspace(0, 1, count)))
 
 
-def natural(t, count):
-    spline = CubicSpline(quantiles(count), np.eye(count), bc_type="natural")
-    inside = np.clip(t, LONG.t.min(), LONG.t.max())
+def natural(t, knots):
+    spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+    inside = np.clip(t, knots[0], knots[-1])
     return (spline(inside) + spline(inside, 1) * (t - inside)[:, None])[:, 1:]
 
 
@@ -44,7 +44,14 @@ COLUMNS = {
     "bs(t, df=5)": lambda t: splines(t, quantiles(4)[1:-1]),
     "bs(t, df=14)": lambda t: splines(t, quantiles(13)[1:-1]),
     "bs(t, knots=[1000000.2])": lambda t: splines(t, [1000000.2]),
-    "cr(t, df=4)": lambda t: natural(t, 4),
+    "cr(t, df=4)": lambda t: natural(t, quantiles(4)),
+    "cr(t, knots=[999999.7, 1e6, 1000000.1, 1000000.4])": lambda t: natural(
+        t, [999999.7, 1e6, 1000000.1, 1000000.4]
+    ),
+    "bs(t, df=4, degree=1)": lambda t: splines(t, quantiles(5)[1:-1], 1),
+    "bs(t, degree=1)": lambda t: splines(t, [], 1),
+    "bs(t, df=14, degree=2)": lambda t: splines(t, quantiles(14)[1:-1], 2),
+    "bs(t, knots=[1e6], degree=5)": lambda t: splines(t, [1e6], 5),
     "poly(t, 3)": lambda t: orthonormal(t, 3),
     "scale(t)": lambda t: (t[:, None] - LONG.t.mean()) / LONG.t.std(),
     "center(t)": lambda t: t[:, None] - LONG.t.mean(),

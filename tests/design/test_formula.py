@@ -141,7 +141,7 @@ REFUSED = {
     "y ~ poly(x, 2, raw=TRUE)": "I(x ** 2)",
     "y ~ bs(x, df=2)": "from 3",
     "y ~ bs(x, df=5, knots=[1])": "not both",
-    "y ~ bs(x, df=5, degree=2)": "cubic",
+    "y ~ bs(x, df=5, degree=0)": "from 1 to 5",
     "y ~ cr(x)": "df=",
     "y ~ cut(x, 5)": "qcut",
     "y ~ cut(x, [2, 1])": "increase",

@@ -54,12 +54,17 @@ def _spline_basis(variable: Variable, x: Polynomial, curve: Curve) -> list[Polyn
     knot. For `cr`, see Hastie, Tibshirani and Friedman (2009), equations 5.4 and 5.5.
     """
     natural = variable.transform == "cr"
-    knots = _rounded(curve.starts[1:] if natural else curve.starts)
+    knots, degree = _rounded(curve.starts), Literal(variable.degree)
+    if natural or variable.monotone:  # the first and last pieces are straight lines
+        knots = knots[1:] if natural else knots[1:-1]
     above_low = add(x, constant(knots[0]), -1)
-    cubics = [power(above_low, 3)]
-    cubics += [atom(Call("knot", (variable.expr, Literal(k)))) for k in knots[1:]]
+    powers = [power(above_low, n) for n in range(1, variable.degree + 1)]
+    truncated = [
+        atom(Call("knot", (variable.expr, Literal(k), degree))) for k in knots[1:]
+    ]
     if not natural:
-        return [above_low, power(above_low, 2), *cubics]
+        return [*powers, *truncated]
+    cubics = [powers[-1], *truncated]
     high = Fraction(knots[-1])
     scaled = [
         add({}, cubic, 1 / (high - Fraction(knot)))
@@ -113,7 +118,7 @@ def _is_constant(expr: Expr, cells: Cells) -> bool:
         if factor.breaks:
             if _compares_with_break(expr, factor):
                 return True
-        elif not factor.pooled:
+        elif not factor.merges:
             joint = factor.variable.transform == ABSORBED and isinstance(own, Call)
             if expr == own or (joint and expr in getattr(own, "args", ())):
                 return True
@@ -141,9 +146,24 @@ def _lies_within(factor: Factor, cells: Cells) -> bool:
         if factor.breaks and other.breaks and variable.right == other.variable.right:
             if set(_rounded(factor.breaks[1:-1])) <= set(_rounded(other.breaks[1:-1])):
                 return True
+        elif variable.groups or other.variable.groups:
+            if _joins_levels(factor, other):
+                return True
         elif factor.pooled and other.pooled and set(factor.names) <= set(other.names):
             return True
     return False
+
+
+def _joins_levels(coarse: Factor, fine: Factor) -> bool:
+    """Whether all the values of each level of `fine` share a level of `coarse`."""
+    if coarse.breaks or fine.breaks:
+        return False
+    labels, levels = fine.members
+    pairs = set(zip(levels.tolist(), coarse.codes(labels).tolist()))
+    rest_pooled = (
+        coarse.pooled and (fine.codes(coarse.members[0]) < fine.size - 1).all()
+    )
+    return len(pairs) == len(fine.labels) and bool(rest_pooled or not fine.pooled)
 
 
 # The proof
@@ -210,7 +230,7 @@ class _Space:
         """A factor of `n` numbers spans the polynomials of degree `n - 1` in them."""
         labels = factor.labels
         numeric = kind_of(labels.type) != "text" and not labels.null_count
-        if factor.breaks or factor.pooled or not numeric or factor.size > MOST_POWER:
+        if factor.breaks or factor.merges or not numeric or factor.size > MOST_POWER:
             return False
         x = expand(factor.variable.expr)
         others = tuple(f for f in part.cells if f is not factor)

@@ -78,7 +78,7 @@ def _part(
 
 
 def _parts(factor: Factor, layout: VariableLayout, sql: Dialect) -> list[_Part]:
-    variable, labels = factor.variable, factor.labels.to_pylist()
+    variable, labels = factor.variable, factor.members[0].to_pylist()
     exprs: Sequence[Expr] = [variable.expr]
     if variable.transform == ABSORBED and isinstance(variable.expr, Call):
         exprs = variable.expr.args
@@ -124,7 +124,8 @@ class Levels:
 
     def lookup(self, values: Sequence[str], default: str) -> str:
         """The value of the row's label, or `default` for any other."""
-        chosen = [at for at in range(len(self.factor.labels)) if values[at] != default]
+        values = [values[level] for level in self.factor.members[1]]
+        chosen = [at for at, value in enumerate(values) if value != default]
 
         def among(levels: list[int], parts: list[_Part]) -> str:
             if not parts:

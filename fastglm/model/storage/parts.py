@@ -19,7 +19,7 @@ from msgspec import Meta, Struct, field
 from fastglm.design.basis import Basis, CellCentring
 from fastglm.design.curves import Curve
 from fastglm.design.formula import Key, Variable
-from fastglm.design.transforms import MAX_SIZE
+from fastglm.design.transforms import MAX_SIZE, MAX_SPLINE_DEGREE
 from fastglm.errors import ArgumentError
 from fastglm.expressions import Column, Expr, parse, unparse
 from fastglm.families import Family
@@ -98,6 +98,10 @@ class SavedVariable(Saved):
     right: bool = True
     size: Annotated[int, Meta(ge=1, le=MAX_SIZE)] | None = None
     float32: bool = False
+    degree: Annotated[int, Meta(ge=1, le=MAX_SPLINE_DEGREE)] = 3
+    labels: tuple[str, ...] | None = None
+    groups: tuple[tuple[str, tuple[str, ...]], ...] | None = None
+    monotone: Literal["increasing", "decreasing"] | None = None
 
 
 class SavedKey(Saved):
