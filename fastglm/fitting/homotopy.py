@@ -31,7 +31,7 @@ ANCHORS = 4
 SHARED_BYTES = 2**30
 # The first alpha comes from the gradient at the unpenalised columns' optimum, so that is
 # found far more exactly than usual. It lies this share above the tie, so zeros are exact.
-_UNPENALISED_RULE, _ABOVE_TIE = StoppingRule(1e-8, 1e-7), 1e-7
+_UNPENALISED_RULE, _ABOVE_TIE = StoppingRule(1e-8, 1e-4), 1e-7
 # As in glmnet, a ridge's path starts where that of this lasso share would.
 _LEAST_LASSO_SHARE = 1e-3
 # An anchor's Hessian guides a fit only if no row had this many times more curvature there.

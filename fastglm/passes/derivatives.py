@@ -15,6 +15,8 @@ from fastglm.passes.sweep import Sums, View
 
 # A row with under this share of the greatest curvature cannot matter, however it changes.
 _NO_CURVATURE = 1e-60
+# Beyond this predictor, an exponential tail has underflowed.
+_UNDERFLOW = 700
 
 
 @cache
@@ -157,17 +159,30 @@ class LossesAlong:
 
 @dataclass(frozen=True, eq=False)
 class LargestMove:
-    """The most that a step moves any row's predictor, or one class's against another's."""
+    """The most that a step moves any row's predictor, or one class's against another's.
 
+    A row whose curvature has underflowed counts its move as a share of its distance.
+    """
+
+    start: Predictor
     step: Predictor
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
         block = view.block(self.step.basis, self.step.width)
-        move = product(block, self.step.coefficients)
-        if len(move) > 1:
+        if len(self.step.coefficients) > 1:
+            move = product(block, self.step.coefficients)
             move = move.max(axis=0, initial=0) - move.min(axis=0, initial=0)
-        sums.add("max move", max(move.max(), -move.min()))
+        else:
+            both = np.vstack([self.step.coefficients, self.start.coefficients])
+            move, eta = product(block, both)
+            move, eta = (
+                np.abs(move),
+                np.abs(eta if view.offset is None else eta + view.offset),
+            )
+            if eta.max() > _UNDERFLOW:
+                move /= np.maximum(eta / _UNDERFLOW, 1)
+        sums.add("max move", move.max())
 
 
 @dataclass(frozen=True, eq=False)

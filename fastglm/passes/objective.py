@@ -171,7 +171,10 @@ class Objective:
             return 0.0
         moved = self.predictor(step)
         if self.self_concordant and not self.recession:
-            return _growth((yield from ask(LargestMove(moved)))["max move"], moved)
+            return _growth(
+                (yield from ask(LargestMove(self.predictor(b), moved)))["max move"],
+                moved,
+            )
         query = CurvatureChange(self.predictor(b), self.predictor(b + step))
         change = (yield from ask(query))["max change"]
         return float(np.abs(moved.auxiliary).max(initial=change))
