@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span, split_random
-from fastglm.design.transforms import Variable, function_name, variable
+from fastglm.design.transforms import SMOOTHS, Variable, function_name, variable
 from fastglm.errors import FormulaError
 from fastglm.expressions import Call, Column, Expr, columns, unparse
 from fastglm.expressions.syntax import column_name, read, shown, tokens, unreadable
@@ -30,10 +30,26 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Term:
-    """A product of variables, named by their names joined by ":"."""
+    """A product of variables, named by their names joined by ":".
+
+    A smooth has the name of its first variable. The others are its `by=` or its margins.
+    """
 
     name: str
     variables: tuple[Variable, ...]
+
+    @classmethod
+    def of(cls, variables: tuple[Variable, ...]) -> "Term":
+        """The term of these variables."""
+        is_smooth = variables[0].transform in SMOOTHS
+        named = variables[:1] if is_smooth else variables
+        return cls(":".join(variable.name for variable in named), variables)
+
+    @property
+    def smooth(self) -> str | None:
+        """`"s"` or `"te"` for a smooth."""
+        transform = self.variables[0].transform
+        return transform if transform in SMOOTHS else None
 
 
 @dataclass(frozen=True)
@@ -130,9 +146,10 @@ def requested_columns(formula: Formula) -> int:
     """
 
     def size(variable: Variable) -> int:
-        if variable.transform not in ("bs", "cr", "poly"):
+        if variable.transform not in ("bs", "cr", "poly", *SMOOTHS):
             return 1
-        return variable.size or len(variable.breaks or ()) + 3
+        degree = variable.degree if variable.transform == "bs" else 0
+        return variable.size or len(variable.breaks or ()) + degree
 
     return sum(math.prod(map(size, term.variables)) for term in formula.terms)
 
@@ -175,6 +192,7 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     ]
     terms, offsets = _without_offsets([t for t in products if t.variables], text)
     intercept = bool(products) and not products[0].variables
+    terms = tuple(_with_partners(term, intercept, text) for term in terms)
     formula = Formula(text, response, intercept, terms, offsets, absorbed, random)
     _check_repeats(formula)
     return formula
@@ -235,6 +253,11 @@ def _response(run: Sequence[Token], text: str) -> tuple[Variable, ...]:
         if outcome.transform not in allowed:
             raise unreadable(
                 text, f"the response is an expression, without {outcome.transform}()"
+            )
+        if outcome.groups or outcome.monotone:
+            raise unreadable(
+                text,
+                "a response takes no groups= or monotone=; merge classes with if_else()",
             )
     if not any(columns(outcome.expr) for outcome in response):
         raise unreadable(
@@ -339,6 +362,25 @@ def _without_offsets(
                 text, "an offset cannot be in an interaction; add it with + offset(x)"
             )
     return tuple(terms), tuple(offsets)
+
+
+def _with_partners(term: Term, intercept: bool, text: str) -> Term:
+    """A smooth as the product of its variables, and any other term as it is."""
+    if all(variable.transform not in SMOOTHS for variable in term.variables):
+        return term
+    if len(term.variables) > 1:
+        raise unreadable(
+            text,
+            "a smooth cannot be in an interaction; write s(x, by=f) for a curve in each "
+            "level or times a number, and te(x, z) for a surface",
+        )
+    (first,) = term.variables
+    variables = (dataclasses.replace(first, partners=()), *first.partners)
+    if first.transform == "te" and not intercept:
+        raise unreadable(text, "te() needs the intercept; remove the '0 +' or '- 1'")
+    if first.transform == "te" and len({v.expr for v in variables}) < len(variables):
+        raise unreadable(text, "te() names a number twice")
+    return Term.of(variables)
 
 
 def _check_repeats(formula: Formula) -> None:

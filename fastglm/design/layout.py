@@ -11,6 +11,7 @@ import numpy as np
 from fastglm.design.formula import Formula, Key, Variable, parse_key
 from fastglm.design.ordinal_response import check_ordinal
 from fastglm.design.rows import Rows
+from fastglm.design.transforms import SMOOTHS
 from fastglm.errors import ArgumentError, FormulaError
 from fastglm.expressions import (
     Call,
@@ -29,7 +30,7 @@ from fastglm.kernels.elementary import exp
 from fastglm.sources import column_names
 
 BINNED = ("cut", "qcut")
-CURVES = ("bs", "cr", "poly", "scale", "center")
+CURVES = ("bs", "cr", "poly", "scale", "center", *SMOOTHS)
 ABSORBED = "absorbed"
 MOST_KEYS = 5
 

@@ -15,6 +15,7 @@ from fastglm.design.formula import Formula, Term, Variable
 from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.rows import Rows, code_type
+from fastglm.design.transforms import SMOOTHS
 from fastglm.errors import FormulaError
 from fastglm.kernels.block import Block
 from fastglm.kernels.columns import recode
@@ -64,8 +65,15 @@ class Product(NamedTuple):
 
     @property
     def is_spline(self) -> bool:
-        """Whether it multiplies splines and nothing else."""
-        return all(variable.transform in ("bs", "cr") for variable, _ in self.piece)
+        """Whether it is a smooth, or multiplies splines and nothing else."""
+        transforms = {variable.transform for variable, _ in self.piece}
+        return bool(self.smooth) or transforms <= {"bs", "cr"}
+
+    @property
+    def smooth(self) -> str | None:
+        """`"s"` or `"te"` if it is the product of a smooth term."""
+        transform = self.piece[0][0].transform if self.piece else None
+        return transform if transform in SMOOTHS else None
 
     @property
     def indicator(self) -> bool:
@@ -128,6 +136,7 @@ class Design:
         if not spanning:
             return pieces
         coded = self.free_terms if self.every_level else range(len(terms))
+        coded = [at for at in coded if not terms[at].smooth]
         found = codings([terms[at] for at in coded], self.constant, spanning)
         for at, own in zip(coded, found):
             _check_references(terms[at], own)
@@ -203,7 +212,8 @@ class Design:
         found = [(INTERCEPT, 0, -1)] * named
         for product in self.products:
             if product.piece:
-                found += [(*column, product.term) for column in self._named(product)]
+                named_columns = self._numbered if product.smooth else self._named
+                found += [(*column, product.term) for column in named_columns(product)]
         names, indices, terms = zip(*found) if found else ((), (), ())
         return Columns(list(names), np.array(indices, int), np.array(terms, int))
 
@@ -213,6 +223,15 @@ class Design:
             return []
         chosen = np.isin(self.columns.indices, np.array(indices) % self.width)
         return list(itertools.compress(self.columns.names, chosen))
+
+    def _numbered(self, product: Product) -> Iterator[tuple[str, int]]:
+        """A smooth's columns. The first of a `te()` is constant, and is not estimated."""
+        name, skipped = product.piece[0][0].name, int(product.smooth == "te")
+        levels = [f"[{n}]" for at in product.factors for n in self.factors[at].names]
+        for cell, level in enumerate(levels or [""]):
+            columns = range(product.start + cell, product.span.stop, product.cells)
+            for number, column in enumerate(columns[skipped:], 1):
+                yield f"{name}{level}[{number}]", column
 
     def _named(self, product: Product) -> Iterator[tuple[str, int]]:
         choices, within, across = [], product.cells, product.size

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastglm.errors import FormulaError, suggestion
-from fastglm.expressions import Expr
+from fastglm.expressions import Call, Expr, Literal, columns
 from fastglm.expressions.parser import constant, convert
 from fastglm.expressions.syntax import column_name, shown
 from fastglm.expressions.text import nfc
@@ -18,6 +18,7 @@ MISSING, OTHER = "(missing)", "(other)"
 # Between the parts of a label of `a^b`: a control character that labels do not hold.
 JOINT = "\x1f"
 _TREATMENT = ("Treatment", "contr.treatment")
+SMOOTHS = ("s", "te")
 MAX_POLY_DEGREE = 25
 MAX_SPLINE_DEGREE = 5
 MAX_SIZE = 1_000  # Of a spline's df or knots, and of the bands of cut and qcut.
@@ -39,6 +40,11 @@ class Variable:
     right: bool = True
     size: int | None = None  # qcut's n, poly's degree, or the df of bs or cr.
     float32: bool = False  # Whether its levels or breaks have float32's precision.
+    cyclic: tuple[float, float] | None = (
+        None  # The ends at which a smooth meets itself.
+    )
+    # While a formula is read, the other variables of a smooth's term: by=, or margins.
+    partners: tuple["Variable", ...] = ()
     degree: int = 3  # Of the pieces of bs.
     labels: tuple[str, ...] | None = None  # The names of the bands of cut or qcut.
     # Each merged level's name, and the names of the levels that it takes in.
@@ -227,6 +233,61 @@ def _polynomial(options: _Options) -> dict[str, Any]:
     return {"size": options.whole("degree", 1, MAX_POLY_DEGREE, default=1)}
 
 
+def _smooth(options: _Options) -> dict[str, Any]:
+    found: dict[str, Any] = {"monotone": options.monotone()}
+    if "by" in options.nodes:
+        by = variable(options.nodes["by"])
+        if by.transform not in (None, "C", "cut", "qcut") or not columns(by.expr):
+            raise options.error(
+                "by= is a factor or a number, without quotes: by=region"
+            )
+        found["partners"] = (by,)
+    ends: tuple[float, ...] = ()
+    if "cyclic" in options.nodes:
+        ends = () if options.value("cyclic") is True else options.numbers("cyclic", 9)
+        if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+            raise options.error("cyclic= gives the two ends that meet, such as [0, 24]")
+        found["cyclic"] = ends
+    least = 4 if ends else 3
+    if "knots" not in options.nodes:
+        return found | {"size": options.whole("k", least, MAX_SIZE, default=10)}
+    if "k" in options.nodes:
+        raise options.error("give k= or knots=, not both")
+    knots = sorted({*options.numbers("knots", MAX_SIZE), *ends})
+    if len(knots) < least or not all(map(math.isfinite, knots)):
+        raise options.error(f"knots= lists at least {least} different, finite numbers")
+    if ends and (knots[0], knots[-1]) != ends:
+        raise options.error("the knots must lie between the ends of the cycle")
+    return found | {"breaks": tuple(knots)}
+
+
+def _tensor_product(options: _Options) -> dict[str, Any]:
+    """The first margin, which has the term's name, with the others as its partners."""
+    margins = [options.nodes[name] for name in ("z", "w") if name in options.nodes]
+    if not margins or any(isinstance(node, ast.Constant) for node in margins):
+        raise options.error("te() takes two or three numbers; for one, write s(x)")
+    sizes = options.value("k", 5)
+    sizes = sizes if isinstance(sizes, tuple) else (sizes,) * (len(margins) + 1)
+    if len(sizes) != len(margins) + 1 or not all(
+        type(k) is int and 3 <= k <= MAX_SIZE for k in sizes
+    ):
+        raise options.error(
+            f"k= needs a whole number from 3 to {MAX_SIZE:,}, or one for each margin"
+        )
+    partners = (
+        Variable(f"{ast.unparse(node)} in {options.call}", convert(node), "te", size=k)
+        for node, k in zip(margins, sizes[1:])
+    )
+    return {"size": sizes[0], "partners": tuple(partners)}
+
+
+def _within_cycle(x: Expr, low: float, high: float) -> Expr:
+    """`x` less its whole periods, which leaves a value from `low` to `high` as it is."""
+    period = Literal(high - low)
+    cycles = Call("floor", (Call("/", (Call("-", (x, Literal(low))), period)),))
+    return Call("-", (x, Call("*", (period, cycles))))
+
+
 @dataclass(frozen=True)
 class _Signature:
     usage: str
@@ -256,6 +317,13 @@ _SIGNATURES = {
     "cr": _Signature(
         "cr(x, df=5) or cr(x, knots=[...])", ("df",), ("knots",), _natural_spline
     ),
+    "s": _Signature(
+        "s(x, k=10, by=f, cyclic=[0, 24]), or te(x, z) for a surface",
+        (),
+        ("k", "knots", "by", "cyclic"),
+        _smooth,
+    ),
+    "te": _Signature("te(x, z, k=5)", ("z", "w"), ("k",), _tensor_product),
     "poly": _Signature(
         "poly(x, degree), or x + I(x ** 2) for raw powers", ("degree",), (), _polynomial
     ),
@@ -279,7 +347,10 @@ def variable(node: ast.expr) -> Variable:
         return Variable(name, convert(node))
     signature = _SIGNATURES[transform]
     options = _bind(name, node, signature)
-    return Variable(name, convert(node.args[0]), transform, **signature.read(options))
+    expr, fields = convert(node.args[0]), signature.read(options)
+    if "cyclic" in fields:
+        expr = _within_cycle(expr, *fields["cyclic"])
+    return Variable(name, expr, transform, **fields)
 
 
 def _bind(name: str, call: ast.Call, signature: _Signature) -> _Options:

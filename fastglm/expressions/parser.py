@@ -10,7 +10,7 @@ from fastglm.expressions.syntax import column_name, read, shown
 from fastglm.expressions.tree import FUNCTIONS, Call, Column, Expr, Literal
 
 # Whole terms of a formula, which the design reads: they are no part of an expression.
-TRANSFORMS = ("C", "i", "cut", "qcut", "bs", "cr", "poly", "scale", "center")
+TRANSFORMS = ("C", "i", "cut", "qcut", "bs", "cr", "s", "te", "poly", "scale", "center")
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "+",
@@ -41,7 +41,9 @@ _HABITS = {
         "C(x)": "factor as.factor as.character ordered Categorical categorical astype",
         "C(g, ref='b')": "relevel Treatment",
         "cr(x, df=5)": "ns cs rcs",
-        "bs(x, df=5)": "s te spline cc",
+        "s(x), or bs(x, df=5)": "spline",
+        "s(x, cyclic=[0, 24])": "cc",
+        "te(x, z)": "ti t2",
         "if_else(condition, a, b)": "ifelse where iif case_when fifelse",
         "is_null(x)": "is.na isna isnan isnull is_nan notna notnull",
         "fill_null(x, value)": "fillna coalesce nan_to_num ifnull replace_na",

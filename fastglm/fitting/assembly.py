@@ -74,6 +74,8 @@ class Assembly(NamedTuple):
             matrix = covariance(
                 sweeper, result.predictor, result.bread, cov, sizes, frame.pilot
             )
+            if result.smoothed:
+                matrix = result.smoothed.with_bias(matrix, measures.dispersion)
         count = frame.rows.count
         history = History(
             dropped,
@@ -96,6 +98,8 @@ class Assembly(NamedTuple):
             result.null_space,
             self.places,
         )
+        if found := result.smoothed:
+            state = replace(state, smooths=found.smooths, smoothing=found.parameters)
         return Model(state)
 
     def _notes(self, result: FitResult, perfect: int) -> list[str]:

@@ -18,6 +18,7 @@ from fastglm.fitting.driver import solve
 from fastglm.fitting.opening import open_frame
 from fastglm.fitting.options import fit_options, refuse_others
 from fastglm.fitting.problem import Problem, penalty_scale
+from fastglm.fitting.smoothing import with_penalties
 from fastglm.fitting.starting import matched
 from fastglm.model import Model
 from fastglm.solve.covariance import check_kind
@@ -51,7 +52,7 @@ def fit(
     Parameters
     ----------
     formula
-        Such as `"claims ~ bs(age, df=5) + region + offset(log(exposure))"`.
+        Such as `"claims ~ s(age) + region + offset(log(exposure))"`.
     data
         A Parquet file, folder, glob, URL or list of these; a Delta table; a CSV file; a
         pandas, Polars, Arrow or Dask table; or a `fastglm.dataset`.
@@ -129,6 +130,7 @@ def fit(
             scale = frame.rows.run(penalty_scale(frame, penalty))
             function = scale.function(penalty.alpha, frame.survey.weight)
             problem = replace(problem, penalty=function)
+        problem = with_penalties(problem)
         first = saved.start("fit")
         if start and not first:
             first = matched(start.state, frame.design, frame.family.predictors)

@@ -15,11 +15,13 @@ from fastglm.design.packing import Unpacker
 from fastglm.design.reading import band_labels, fill_bands
 from fastglm.design.rows import Rows
 from fastglm.design.tallies import Tally, final_tally
+from fastglm.design.transforms import SMOOTHS
 from fastglm.design.typed import typed_inputs
 from fastglm.engine import Engine, LocalStore, Scan, Store, VariableStore
 from fastglm.errors import DataError
 from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
+from fastglm.fitting.knots import learn_smooths
 from fastglm.passes import quantiles
 from fastglm.passes.least_squares import MomentSweeper
 from fastglm.passes.moments import MomentSummer, has_moments
@@ -103,6 +105,7 @@ def model_frame(
 
     unlevelled = LocalStore([drawn], 1) if complete else store
     shapes, breaks = _learn_curves(layout, survey, drawn, unlevelled)
+    shapes |= learn_smooths(layout, survey, drawn, unlevelled)
     tables = {at: counts.values for at, counts in survey.values.items()}
     layout = replace(layout, breaks=breaks, tables=tables)
     factors = _learn_factors(layout, survey, unlevelled, largest)
@@ -215,7 +218,7 @@ def _learn_curves(
     rows = {
         variable: layout.number_rows[variable.name]
         for variable in layout.inputs.predictors
-        if variable.transform in (*CURVES, "qcut")
+        if variable.transform in {*CURVES, "qcut"}.difference(SMOOTHS)
     }
     if not rows:
         return {}, {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from fastglm.design.formula import needs_columns, parse_formula
+from fastglm.design.formula import Formula, needs_columns, parse_formula
 from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
@@ -72,6 +72,27 @@ class FitOptions:
         return StoppingRule(self.tol, min(max(drift, _LEAST_DRIFT), _MOST_DRIFT))
 
 
+def _check_smooths(formula: Formula, family: Family, penalty: Penalty | None) -> None:
+    """Refuse what a smooth cannot be combined with."""
+    for name in (term.name for term in formula.terms if term.smooth):
+        if penalty:
+            raise FormulaError(
+                f"{name} chooses its own penalty, so it cannot be fitted with penalty= or "
+                "along a path. Leave the penalty out, or use cr(x, df=5)."
+            )
+        if formula.absorbed:
+            effect = formula.absorbed[0].name
+            raise FormulaError(
+                f"{name} cannot be fitted beside absorbed effects. Write (1 | {effect}) or "
+                f"C({effect}), or use cr(x, df=5)."
+            )
+        if family.columns[1] > 2 and not family.is_ordinal:
+            raise FormulaError(
+                f"{name} needs a family with one linear predictor, and {family.name} has "
+                "one for each class. Use cr(x, df=5)."
+            )
+
+
 def fit_options(
     formula: str,
     data: Any,
@@ -126,6 +147,7 @@ def fit_options(
             f"Write them as terms, as in C({parsed.absorbed[0].name})"
             + (", and name them in the penalty's free=." if penalty else ".")
         )
+    _check_smooths(parsed, resolved, penalty)
     if penalty:
         penalty.term_weights(parsed)
     return FitOptions(

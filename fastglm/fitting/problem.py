@@ -7,6 +7,7 @@ import numpy as np
 
 from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design, Product
+from fastglm.design.smooth_penalties import TermPenalty
 from fastglm.families import Family
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.passes.cross_products import CrossProducts, PriorWeights
@@ -30,7 +31,8 @@ class Problem:
     """A frame's loss under a family, plus a penalty, on the rows that a `mask` keeps.
 
     The penalty is a function of all the parameters, by their indices. The coefficients of
-    the `excluded` columns are held at zero.
+    the `excluded` columns are held at zero. Given `smoothing` penalties, REML chooses the
+    quadratic part as a mix of them.
     """
 
     frame: ModelFrame
@@ -39,6 +41,7 @@ class Problem:
     penalty: PenaltyFunction = NO_PENALTY
     mask: RowMask | None = None
     excluded: tuple[int, ...] = ()
+    smoothing: tuple[TermPenalty, ...] = ()
 
     @property
     def design(self) -> Design:
@@ -110,6 +113,8 @@ class Problem:
         """Whether the fit forms its whole Hessian."""
         if len(self.effects):
             return False
+        if self.smoothing:
+            return True
         coefficients = len(self._named) * self.family.predictors
         return coefficients <= MOST_NARROW or not (
             len(self.penalised)

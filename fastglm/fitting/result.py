@@ -8,6 +8,7 @@ import numpy as np
 from fastglm.families.base import MOVED
 from fastglm.fitting import problem as problems
 from fastglm.fitting.problem import Problem
+from fastglm.fitting.smoothing import Smoothed, smoothed
 from fastglm.fitting.structure import Structure
 from fastglm.passes.cross_products import submatrix
 from fastglm.passes.objective import Objective
@@ -42,6 +43,7 @@ class FitResult:
     null_space: np.ndarray
     mask: NotSeparated | None = None
     notes: tuple[str, ...] = ()
+    smoothed: Smoothed | None = None
 
 
 def fit_result(
@@ -55,10 +57,15 @@ def fit_result(
     design, family = problem.design, problem.family
     predictor = objective.predictor(solution.b)
     null_space = [structure.basis.to_working(v) / _SAFETY for v in structure.null_space]
-    bread = mask = None
-    if check and not design.every_level:
+    bread = mask = smoothing = None
+    if problem.smoothing:
+        smoothing = yield from smoothed(problem, objective, solution)
+        predictor, bread = smoothing.predictor, smoothing.bread
+    elif check and not design.every_level:
         bread = Bread.of(check.information, check.factor)
-    if design.absorbed:
+    if smoothing:
+        rank = smoothing.edf
+    elif design.absorbed:
         if structure.recession:
             mask = NotSeparated(structure.basis, structure.recession)
         predictor, rank, unconnected = yield from _absorbed(
@@ -83,7 +90,16 @@ def fit_result(
     pearson = solution.point.sums.get("pearson", math.nan) + 2 * solution.step.change
     directions = np.array(null_space).reshape(-1, design.width)
     return FitResult(
-        predictor, structure, solution.loss, pearson, rank, bread, directions, mask
+        predictor,
+        structure,
+        solution.loss,
+        pearson,
+        rank,
+        bread,
+        directions,
+        mask,
+        smoothing.notes if smoothing else (),
+        smoothing,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from fastglm.errors import ConvergenceError
 from fastglm.fitting.pilot import fit_pilot, sampling_noise, with_influential_rows
 from fastglm.fitting.problem import Problem
+from fastglm.fitting.smoothing import first_penalty, new_smoothing
 from fastglm.fitting.starting import Start, cold_starts
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, Sweeper, at_most, together
@@ -25,11 +26,13 @@ from fastglm.solve.null_space import (
 )
 from fastglm.solve.penalty_function import PenaltyFunction
 from fastglm.solve.separation import SeparationDetector
+from fastglm.solve.smoothing_steps import SmoothingNewton
 from fastglm.solve.steps import StepSolver, StoppingRule
 from fastglm.solve.working_set import WorkingSet
 
 # From a good pilot a fit takes two or three Hessians, and perhaps a pass for the drift.
-# One that needs more has been misled by rows that the pilot lacks.
+# One that needs more has been misled by rows that the pilot lacks. Smoothing parameters
+# settle more slowly, and get twice as many.
 _PASSES_FROM_PILOT = 4
 # Gradient passes stand in for exact Hessians only while this many are likely to do.
 _MOST_GRADIENT_PASSES = 9
@@ -53,7 +56,9 @@ class Search:
 
     @cached_property
     def penalty(self) -> PenaltyFunction:
-        """The penalty on the objective's free parameters."""
+        """The penalty on the objective's free parameters; under smoothing, a first guess."""
+        if self.problem.smoothing:
+            return first_penalty(self.problem, self.objective)
         return self.problem.penalty_on(self.objective)
 
     def run(self, start: Start | None) -> Job[Solution]:
@@ -78,7 +83,7 @@ class Search:
         """The step solver that suits the problem's width, and uses no pilot."""
         problem, objective, penalty = self.problem, self.objective, self.penalty
         if problem.narrow:
-            return NewtonCholesky(objective, penalty, problem.rule)
+            return self._cholesky(None)
         if not penalty.smooth:
             return WorkingSet(objective, penalty, problem.rule)
         projection = None
@@ -89,6 +94,16 @@ class Search:
                 overlaps(design, components), objective, penalty
             )
         return NewtonCG(objective, penalty, problem.rule, projection)
+
+    def _cholesky(self, pilot: Sweeper | None) -> NewtonCholesky:
+        """The solver that sums exact Hessians, and chooses any smoothing parameters."""
+        problem, objective, penalty = self.problem, self.objective, self.penalty
+        if not problem.smoothing:
+            return NewtonCholesky(objective, penalty, problem.rule, pilot)
+        smoothing = new_smoothing(problem, objective)
+        return SmoothingNewton(
+            objective, penalty, problem.rule, pilot, smoothing=smoothing
+        )
 
     def newton(
         self, solver: StepSolver, starts: Sequence[np.ndarray], pilot: Sweeper | None
@@ -117,7 +132,6 @@ class Search:
     ) -> Job[Solution]:
         """Exact Newton steps from the pilot's optimum, each improved by the surrogate."""
         frame, objective, penalty = self.problem.frame, self.objective, self.penalty
-        solver = NewtonCholesky(objective, penalty, self.problem.rule, pilot)
         starts, best = warm, cold[0]
         if not trusted and (
             fitted := fit_pilot(frame, pilot, objective, penalty, cold)
@@ -127,8 +141,9 @@ class Search:
                 starts = yield from self._approach(pilot, fitted)
         if starts:
             with suppress(ConvergenceError):
-                job = self.newton(solver, starts[:1], pilot)
-                return (yield from at_most(_PASSES_FROM_PILOT, job))
+                job = self.newton(self._cholesky(pilot), starts[:1], pilot)
+                most = _PASSES_FROM_PILOT * (2 if self.problem.smoothing else 1)
+                return (yield from at_most(most, job))
         if objective.width > 1:
             pilot = yield from with_influential_rows(frame, pilot, objective, best)
             cold = pilot.run(cold_starts(objective))
@@ -136,7 +151,7 @@ class Search:
             best = fitted.b
         nearer = [cold[0] + share * (best - cold[0]) for share in _SHARES]
         starts = yield from self._lowest_first([*self._last_point, *nearer, *cold])
-        return (yield from self.newton(replace(solver, pilot=pilot), starts, pilot))
+        return (yield from self.newton(self._cholesky(pilot), starts, pilot))
 
     def _is_plausible(self, b: np.ndarray, fitted: Solution) -> bool:
         """Whether a point fits the pilot about as well as the true optimum would.
@@ -159,6 +174,10 @@ class Search:
         """
         objective, frame, rule = self.objective, self.problem.frame, self.problem.rule
         if objective.family.quadratic or not len(fitted.b) or not frame.store.cached:
+            return [fitted.b]
+        if (
+            self.problem.smoothing
+        ):  # the true penalty is unknown before an exact Hessian
             return [fitted.b]
         # Each step by the pilot's Hessian leaves about this share of the distance.
         contraction = min(2 * math.sqrt(len(fitted.b) / len(frame.pilot)), 0.9)

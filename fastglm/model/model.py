@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from fastglm.errors import choose
 from fastglm.families import Family
 from fastglm.files import check_output
 from fastglm.model import scoring
@@ -117,6 +116,16 @@ class Model:
         from fastglm.model import thresholds
 
         return thresholds.table(self.state)
+
+    @property
+    def smooths(self) -> "pd.DataFrame":
+        """Each smooth's effective degrees of freedom, and the test that it is zero.
+
+        `statistic` is a chi-square on `df`, or an F where `table()` uses Student's t.
+        """
+        from fastglm.model.inference import smooth_tests
+
+        return smooth_tests.table(self.state)
 
     @property
     def fixed_effects(self) -> "dict[str, pd.Series]":
@@ -280,13 +289,15 @@ class Model:
         offset: bool = True,
         *,
         memory: int | str | None = None,
-    ) -> np.ndarray:
+    ) -> Any:
         """A prediction for each row of `data`, in order; NaN where an input is missing.
 
         Parameters
         ----------
         kind
-            `"response"` for the mean, `"link"` for the linear predictor, or `"class"`.
+            `"response"` for the mean, `"link"` for the linear predictor, or `"class"`:
+            an array. `"terms"` gives a DataFrame with the `Intercept`, each term and the
+            `offset`, which add up to the linear predictor.
         unseen
             For a level that the fit did not see, or a row whose prediction it does not
             determine: `"error"`, `"nan"` or `"reference"`.
@@ -295,6 +306,10 @@ class Model:
         memory
             The budget for reading, as in `fit`. The result is held in memory besides.
         """
+        if choose("kind", kind, ("response", "link", "class", "terms")) == "terms":
+            from fastglm.model import contributions
+
+            return contributions.predict_terms(self.state, data, unseen, offset, memory)
         return scoring.predict(self.state, data, kind, unseen, offset, memory)
 
     def predict_interval(

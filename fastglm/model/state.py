@@ -52,6 +52,21 @@ class History:
 
 
 @dataclass(frozen=True, eq=False)
+class FittedSmooth:
+    """One curve or surface, and the places in a block of its estimated `columns`.
+
+    With `F = (H + S)⁻¹H`, `edf` is their part of the trace of `F`, and `test_df` of
+    `2F - F²`. `gram` is their part of `H`, by which the test weighs the rows.
+    """
+
+    name: str
+    columns: np.ndarray
+    edf: float
+    test_df: float
+    gram: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class State:
     """A fitted model, without its methods.
 
@@ -65,6 +80,8 @@ class State:
 
     `input_places` says where the fitted data lives, so that `save` does not write into
     it. It is not saved.
+
+    `smoothing` has the parameter that REML chose for each penalty, by name.
     """
 
     design: Design
@@ -78,6 +95,8 @@ class State:
     zones: dict[str, str] = field(default_factory=dict)
     null_space: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     input_places: tuple[Place, ...] = ()
+    smooths: tuple[FittedSmooth, ...] = ()
+    smoothing: dict[str, float] = field(default_factory=dict)
 
     @property
     def family(self) -> Family:
@@ -154,10 +173,23 @@ class State:
         family = self.predictor.family
         return family.is_multiclass and not family.is_ordinal
 
-    @property
-    def shown(self) -> slice:
-        """The named coefficients that tables show. Thresholds replace an ordinal intercept."""
-        return slice(1 if self.predictor.family.is_ordinal else 0, None)
+    @cached_property
+    def shown(self) -> np.ndarray:
+        """The positions of the named coefficients that tables show.
+
+        Smooths have a table of their own, and thresholds replace an ordinal intercept.
+        """
+        design, family = self.design, self.predictor.family
+        hidden = [at for at, term in enumerate(design.formula.terms) if term.smooth]
+        if family.is_ordinal:
+            hidden.append(-1)
+        terms = np.tile(design.columns.terms, family.predictors)
+        return np.flatnonzero(~np.isin(terms, hidden))
+
+    def positions(self, columns: np.ndarray) -> np.ndarray:
+        """Where some named columns of a block stand among the named coefficients."""
+        order = np.argsort(self.design.columns.indices)
+        return order[self.design.columns.indices[order].searchsorted(columns)]
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -193,19 +225,17 @@ class State:
         own = self.covariance.indices < math.prod(shape)  # not the global parameters
         indices, matrix = (
             self.covariance.indices[own],
-            self.covariance.matrix[own][:, own],
+            self.covariance.matrix[np.ix_(own, own)],
         )
         for _ in range(2):  # T V T', a side at a time, a few rows at a time
-            step, parts = (
-                max(2**22 // math.prod(shape), 1),
-                [np.zeros((0, len(self.indices)))],
-            )
+            step = max(2**22 // math.prod(shape), 1)
+            out = np.empty((len(matrix), len(self.indices)))
             for at in range(0, len(matrix), step):
                 rows = np.zeros((len(matrix[at : at + step]), math.prod(shape)))
                 rows[:, indices] = matrix[at : at + step]
                 plain = basis.to_plain(rows.reshape(-1, *shape)).reshape(rows.shape)
-                parts.append(plain[:, self.indices])
-            matrix = np.vstack(parts).T
+                out[at : at + step] = plain[:, self.indices]
+            matrix = out.T
         matrix[self.undefined], matrix[:, self.undefined] = np.nan, np.nan
         return matrix
 

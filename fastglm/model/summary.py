@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from fastglm.model import tables, thresholds
+from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 
 # Coefficients past this many are left to `table()`.
@@ -22,6 +23,10 @@ def _number(value: float, digits: int = 5) -> str:
 
 def _p_value(p: float) -> str:
     return "<2e-16" if p < 2e-16 else _number(p, 3)
+
+
+def _stars(p: float) -> str:
+    return next((mark for bound, mark in _STARS if p < bound), "")
 
 
 def _count(value: float) -> str:
@@ -48,6 +53,7 @@ class Summary:
         sections = (
             self.heading(),
             self._coefficients(),
+            self._smooths(),
             self.measures(),
             self.notes(),
         )
@@ -115,18 +121,28 @@ class Summary:
         shown = [*table[:MOST_ROWS].itertuples()]
         shown += thresholds.table(state).rename("Threshold {}".format).itertuples()
         for name, estimate, error, statistic, p, *_ in shown:
-            stars = next((mark for bound, mark in _STARS if p < bound), "")
             label = f"{name[0]}: {name[1]}" if state.by_class else name
             cells = (
                 _number(estimate),
                 _number(error, 4),
                 "NA" if np.isnan(statistic) else f"{statistic:.2f}",
             )
-            rows.append([label, *cells, _p_value(p), stars])
+            rows.append([label, *cells, _p_value(p), _stars(p)])
         if state.covariance is None:
             return _aligned([[*row[:2], ""] for row in rows]) + hidden
         legend = "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1"
         return [*_aligned(rows), *hidden, "---", legend]
+
+    def _smooths(self) -> list[str]:
+        state = self._state
+        if not state.smooths:
+            return []
+        statistic = "F" if state.reference_df < math.inf else "Chi.sq"
+        rows = [["Smooth terms", "edf", "Ref.df", statistic, "p-value", ""]]
+        for name, *values, p in smooth_tests.table(state).itertuples():
+            cells = ("NA" if math.isnan(value) else f"{value:,.2f}" for value in values)
+            rows.append([name, *cells, _p_value(p), _stars(p)])
+        return _aligned(rows)
 
     def measures(self) -> list[str]:
         """The deviances and the likelihood, if the model has them."""

@@ -55,7 +55,7 @@ def wald_table(
 def _index(state: State) -> pd.Index:
     names = state.design.columns.names
     if not state.by_class:
-        return pd.Index(names[state.shown])
+        return pd.Index(names)[state.shown]
     return pd.MultiIndex.from_product(
         [state.predictor_names, names], names=["class", "column"]
     )
@@ -78,7 +78,7 @@ def covariance(state: State) -> pd.DataFrame:
     """See `Model.cov`."""
     require_covariance(state, "cov")
     assert state.variances is not None
-    matrix = state.variances[state.shown, state.shown]
+    matrix = state.variances[np.ix_(state.shown, state.shown)]
     return pd.DataFrame(matrix, _index(state), _index(state), copy=True)
 
 

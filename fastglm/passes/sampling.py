@@ -110,7 +110,9 @@ class Sampler:
     def _share(self) -> float:
         """One step ends least squares from any start, so its pilot can be the least."""
         inputs = self.layout.inputs
-        bracketed = any(v.transform in ("bs", "cr", "qcut") for v in inputs.predictors)
+        bracketed = any(
+            v.transform in ("bs", "cr", "s", "te", "qcut") for v in inputs.predictors
+        )
         plain = not (bracketed or inputs.keys)
         return 0 if plain and inputs.family and inputs.family.quadratic else SHARE
 

@@ -19,6 +19,7 @@ import numpy as np
 from fastglm.passes.objective import Objective, Point
 from fastglm.passes.sweep import Job
 from fastglm.solve.penalty_function import PenaltyFunction
+from fastglm.solve.reml import Smoothing
 
 # The relative error that rounding may leave in a step, in well-conditioned columns.
 _SOLVING_ERROR = 1e-8
@@ -33,7 +34,8 @@ class Step(NamedTuple):
     `change` is what it should add to the loss. `relative_error` is how far it may be from
     Newton's own step, given an inexact Hessian or an inexact solution. A `singular` step
     has left out directions in which the Hessian has no curvature. Conjugate gradients
-    also give their estimate of the preconditioned Hessian's `least_eigenvalue`.
+    also give their estimate of the preconditioned Hessian's `least_eigenvalue`. Where
+    REML chooses the penalty, `smoothing` is its choice for this step.
     """
 
     delta: np.ndarray
@@ -42,6 +44,7 @@ class Step(NamedTuple):
     relative_error: float = 0.0
     singular: bool = False
     least_eigenvalue: float = 1.0
+    smoothing: Smoothing | None = None
 
 
 class StoppingRule(NamedTuple):

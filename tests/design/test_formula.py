@@ -137,7 +137,6 @@ REFUSED = {
     "y ~ C()": "arguments",
     "y ~ as.factor(g)": "C(x)",
     "y ~ ns(x, 3)": "cr(x",
-    "y ~ s(x)": "bs(x",
     "y ~ poly(x, 2, raw=TRUE)": "I(x ** 2)",
     "y ~ bs(x, df=2)": "from 3",
     "y ~ bs(x, df=5, knots=[1])": "not both",

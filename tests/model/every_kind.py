@@ -75,6 +75,8 @@ KINDS = {
     "splines": _kind("y ~ bs(x, df=5) + cr(z, df=4) + poly(year, 6)"),
     "long_splines": _kind("y ~ bs(x, df=13) + bs(z, knots=[2]):g + scale(year)"),
     "surface": _kind("y ~ poly(x, 2):cr(z, df=3) + center(year):k"),
+    "smooths": _kind("y ~ s(x, k=5) + s(z, by=g, k=4) + s(firm, cyclic=[0, 6]) + g"),
+    "smooth_surface": _kind("claims ~ te(x, z, k=3) + s(year, by=k, k=4)", "poisson"),
     "bands": _kind("y ~ cut(x, [-inf, -9, 0, 1, 9], right=False) + qcut(z, 3):k"),
     "large_numbers": _kind("y ~ stamp + year + I(year ** 2) + I(year ** 3)"),
     "weighted": _kind("cost ~ x", "gamma", weights="z", freq_weights="k", cov="HC1"),

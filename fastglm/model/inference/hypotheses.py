@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import special
 
 from fastglm.errors import ArgumentError, DataError
+from fastglm.model.inference import smooth_tests
 from fastglm.model.inference.nesting import outside
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
@@ -30,6 +31,12 @@ def term_tests(state: State) -> pd.DataFrame:
     terms = np.tile(state.design.columns.terms, state.predictor.family.predictors)
     rows = {}
     for at, term in enumerate(state.design.formula.terms):
+        if term.smooth:
+            columns = state.design.columns.indices[terms == at]
+            for smooth in state.smooths:
+                if np.isin(smooth.columns, columns).any():
+                    rows[smooth.name] = smooth_tests.wald_test(state, smooth)
+            continue
         own = np.flatnonzero((terms == at) & ~state.undefined)
         factor = factorise(state.variances[np.ix_(own, own)])
         b = state.estimates[own]
@@ -86,6 +93,11 @@ def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series
 def _check_comparable(small: State, large: State) -> None:
     for state in (small, large):
         require_covariance(state, "a likelihood-ratio test")
+        if state.smoothing:
+            raise ArgumentError(
+                "The likelihood ratio of models with smooths or random effects has no "
+                "chi-square distribution. Use smooths or term_tests(), or compare their aic."
+            )
     few, many = (state.design.layout.inputs for state in (small, large))
     if few.family != many.family:
         raise ArgumentError("The models must have the same family and link.")

@@ -12,7 +12,7 @@ import numpy as np
 from fastglm.design.layout import named_keys
 from fastglm.design.rows import Rows, concatenate
 from fastglm.engine import BatchReader, Engine, Scan, VariableStore
-from fastglm.errors import DataError, FitWarning
+from fastglm.errors import ArgumentError, DataError, FitWarning
 from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance
@@ -64,6 +64,11 @@ def with_cov(
 ) -> State:
     """See `Model.with_cov`."""
     kind, before = check_kind(cov), require_covariance(state, "with_cov")
+    if state.smoothing:
+        raise ArgumentError(
+            "with_cov is not available for a model with smooths or random effects. Fit it "
+            "again with cov= or cluster=, and start= this model."
+        )
     inputs = replace(
         state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)
     )

@@ -14,6 +14,7 @@ from fastglm.design.curves import Curve
 from fastglm.design.layout import ABSORBED, BINNED, CURVES, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
+from fastglm.design.smooth_penalties import smooths
 from fastglm.expressions import kind_of, result_kind
 from fastglm.model.state import State
 
@@ -115,9 +116,31 @@ def check_state(state: State) -> None:
     if state.covariance:
         parameters = coefficients.size + family.auxiliary
         _expect_indices("the covariance", state.covariance.indices, 0, parameters)
+    _check_smooths(state)
     expect(0 < state.statistics.nobs < np.inf, "its nobs is not positive")
     for zone in state.zones.values():
         pa.scalar(0, pa.timestamp("s", zone)).cast(pa.string())  # fails if unknown
+
+
+def _check_smooths(state: State) -> None:
+    expected = list(smooths(state.design))
+    names = [smooth.name for smooth in state.smooths]
+    expect(
+        names == [smooth.name for smooth in expected], "a smooth is missing or extra"
+    )
+    expect(state.covariance or not names, "its smooths have no covariance")
+    for smooth, own in zip(state.smooths, expected):
+        named = np.intersect1d(own.columns, state.design.columns.indices)
+        size = len(smooth.columns)
+        expect(np.isin(smooth.columns, named).all(), f"{own.name} is out of range")
+        _expect_finite(own.name, smooth.gram, size, size)
+        _expect_finite(own.name, np.r_[smooth.edf, smooth.test_df], 2)
+        cubic = all(curve.table.shape[2] == 4 for _, curve in own.product.curves)
+        ranged = all(curve.fitted_range for _, curve in own.product.curves)
+        expect(
+            cubic and ranged and len(own.product.factors) < 2,
+            f"{own.name} is no smooth",
+        )
 
 
 def _check_family(state: State) -> None:

@@ -24,12 +24,15 @@ from fastglm.errors import ArgumentError
 from fastglm.expressions import Column, Expr, parse, unparse
 from fastglm.families import Family
 from fastglm.families.names import FAMILIES
+from fastglm.model.state import FittedSmooth
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.penalties import PENALTIES, Penalty
 
 Index = Annotated[int, Meta(ge=0, lt=2**62)]
-Transform = Literal["C", "i", "cut", "qcut", "bs", "cr", "poly", "scale", "center"]
+Transform = Literal[
+    "C", "i", "cut", "qcut", "bs", "cr", "s", "te", "poly", "scale", "center"
+]
 # For each type of label, its types in Arrow and in Python.
 _LABEL_TYPES: dict[str, Any] = {
     "text": (pa.string(), str),
@@ -102,6 +105,7 @@ class SavedVariable(Saved):
     labels: tuple[str, ...] | None = None
     groups: tuple[tuple[str, tuple[str, ...]], ...] | None = None
     monotone: Literal["increasing", "decreasing"] | None = None
+    cyclic: tuple[float, float] | None = None
 
 
 class SavedKey(Saved):
@@ -172,6 +176,15 @@ class SavedCovariance(Saved):
     def restore(self, **changes: Any) -> Covariance:
         size, values = len(self.indices), np.frombuffer(self.matrix, "<f8")
         return super().restore(matrix=values.astype(float).reshape(size, size))
+
+
+class SavedSmooth(Saved):
+    original = FittedSmooth
+    name: str
+    columns: Indices = field(name="places")
+    edf: float
+    test_df: float
+    gram: Floats
 
 
 class SavedPenalty(Saved):

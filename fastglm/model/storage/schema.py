@@ -40,7 +40,7 @@ class SavedFormula(Saved):
     def restore(self, **changes: Any) -> Formula:
         fields = super().restore()
         known = {variable.name: variable for variable in fields.pop("variables")}
-        terms = (Term(":".join(t), tuple(known[n] for n in t)) for t in self.terms)
+        terms = (Term.of(tuple(known[n] for n in t)) for t in self.terms)
         return Formula(**fields | {"terms": tuple(terms)})
 
 
@@ -87,12 +87,14 @@ class SavedModel(Saved):
     zones: dict[str, str] = field(default_factory=dict)
     free_terms: tuple[Index, ...] = ()
     null_space: Floats = field(default_factory=lambda: Floats(0))
+    smooths: tuple[parts.SavedSmooth, ...] = ()
+    smoothing: dict[str, float] = field(default_factory=dict)
 
 
 # These are saved under the names that they have in `State`.
 _STATE_FIELDS = (
     *("zones", "predictor", "aliased", "separated", "null_space", "penalty"),
-    *("statistics", "history", "covariance"),
+    *("statistics", "history", "covariance", "smooths", "smoothing"),
 )
 
 
