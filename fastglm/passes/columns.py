@@ -107,12 +107,11 @@ class ColumnBounds:
         """At least what `LargestMove` would find for these coefficients."""
         size = step.max(axis=0, initial=0) - step.min(axis=0, initial=0)
         move = size[0] + size[1 : 1 + len(self.dense)] @ self.dense
-        for product in design.products:
-            own = (self.starts >= product.span.start) & (
-                self.starts < product.span.stop
-            )
-            if own.any():
-                move += self.slots[own].sum() * size[product.span].max()
+        for product in design.products if len(self.starts) else ():
+            span = product.span
+            if span.start >= design.leading:
+                own = (self.starts >= span.start) & (self.starts < span.stop)
+                move += self.slots[own].sum() * size[span].max()
         for (start, zeroed), scale in zip(self.curves.items(), self.scales):
             coefficients = step[:, design.tensors[start].span].copy()
             coefficients[:, zeroed] = 0

@@ -60,10 +60,8 @@ class Cholesky(NamedTuple):
 
     def inverse(self) -> np.ndarray:
         """The inverse on the kept columns, and zero elsewhere."""
-        if not self.kept.all():
-            return self.solve(np.eye(len(self.kept)))
-        if not len(self.kept):
-            return np.zeros((0, 0))
+        if len(self.kept) <= _PANEL or not self.kept.all():
+            return self.solve(np.eye(len(self.kept)))  # dpotri would start threads
         out = lapack.dpotri(self.lower, lower=1)[0]
         out /= self.scale
         out /= self.scale[:, None]

@@ -61,8 +61,7 @@ def newton(
     `on_move` is told of each point before it is tried.
     """
     point = yield from first_valid(solver, starts)
-    objective, rule = solver.objective, solver.rule
-    before, longest = math.inf, 0.0
+    objective, before, longest = solver.objective, math.inf, 0.0
     for _ in range(steps):
         step = yield from solver.step(point)
         solution = Solution(point.b + step.delta, point.loss + step.change, point, step)
@@ -74,9 +73,9 @@ def newton(
         drift = yield from _drift(
             solver, point, step, decrement, pilot, crawling or worn_out
         )
-        if rule.is_met(step, decrement, drift) or (
-            slow and _rounding(point, step, drift)
-        ):
+        if solver.rule.is_met(step, decrement, drift):
+            return solution
+        if slow and _is_rounding(point, step, drift):
             return solution
         if on_crawl and ((crawling and drift > LARGE_DRIFT) or step.singular):
             yield from on_crawl(point, step)
@@ -87,7 +86,7 @@ def newton(
         if reached is None:
             break
         gain = solver.value(point) - solver.value(reached)
-        if rule.proposes and gain < solver.negligible(reached):
+        if solver.rule.proposes and gain < solver.negligible(reached):
             return Solution(reached.b, reached.loss, reached, step)
         point, before = reached, step.squared
     raise _failure(objective.family)
@@ -109,10 +108,11 @@ def _drift(
     objective, rule = solver.objective, solver.rule
     if objective.family.quadratic:
         return 0.0
-    bound = objective.drift_bound(point.sums.get("bounds"), step.delta)
-    if rule.is_met(step, decrement, bound):
-        return bound
-    if not (wanted or solver.uses_drift or rule.is_met(step, decrement, 0.0)):
+    if rule.is_met(step, decrement, 0.0):
+        bound = objective.drift_bound(point.sums.get("bounds"), step.delta)
+        if rule.is_met(step, decrement, bound):
+            return bound
+    elif not (wanted or solver.uses_drift):
         return math.nan
     least, may_end = math.nan, decrement < _SMALL_DECREMENT
     if pilot:
@@ -125,7 +125,7 @@ def _drift(
     return least
 
 
-def _rounding(point: Point, step: Step, drift: float) -> bool:
+def _is_rounding(point: Point, step: Step, drift: float) -> bool:
     """Whether a step is only rounding. A perfect fit has no standard errors, and ends so."""
     largest = np.abs(point.b).max(initial=0)
     tiny = np.abs(step.delta).max(initial=0) <= _TINY_STEP * largest

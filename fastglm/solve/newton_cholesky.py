@@ -33,6 +33,11 @@ _FISHER_SHARES, _OVERSHOOT = (0.0, 0.01, 0.1, 0.5), 10
 _DAMPING, _MOST_GAIN = 1e-10, 1e6
 # An inexact Hessian is kept while each step is below this share of the last.
 _SLOWEST_CONTRACTION = 0.35
+# The next contraction is taken to be at most this many times the last, and to be no
+# better than these, as a step's relative error and as a forecast.
+_CONTRACTION_MARGIN, _LEAST_ERROR, _LEAST_CONTRACTION = 2.5, 0.1, 0.01
+# A change in the gradient that is off by this factor owes too much to the higher terms.
+_FAR_OFF = 10
 
 
 def quadratic_step(solver: StepSolver, point: Point, hessian: np.ndarray) -> Step:
@@ -123,14 +128,16 @@ class NewtonCholesky(StepSolver):
 class QuasiNewton(StepSolver):
     """Sums only gradients, and steps by a `hessian` from a nearby point or from the pilot.
 
-    How fast the steps shrink shows how wrong that Hessian is. If they shrink slowly, all
-    later passes sum the exact one. `bounds` are those of the columns, if they are known.
+    BFGS updates correct that Hessian, and the steps' `contraction` shows how wrong it still
+    is. If they shrink slowly, all later passes sum the exact one. `bounds` are those of
+    the columns, if they are known.
     """
 
     hessian: np.ndarray
     bounds: ColumnBounds | None = None
+    contraction: float = 1.0
     uses_drift: ClassVar[bool] = False
-    _last_squared: float = field(default=0.0, init=False)
+    _last: tuple[Point, float] | None = field(default=None, init=False)
     _stale: bool = field(default=False, init=False)
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
@@ -146,19 +153,49 @@ class QuasiNewton(StepSolver):
         yield from ()
         if point.has_hessian:
             return exact_step(self, point)
+        if self._last:
+            self._update(self._last[0], point)
         try:
             step = quadratic_step(self, point, self.hessian)
         except IndefiniteError:
             step = quadratic_step(self, point, np.diag(np.abs(self.hessian.diagonal())))
             step = step._replace(singular=True)
+        if self._last and self._last[1]:
+            self.contraction = math.sqrt(step.squared / self._last[1])
+            self._stale = self.contraction > _SLOWEST_CONTRACTION
+        self._last = point, step.squared
         # Each step is the error that the last one left. The next may leave more of its
-        # own, since the best-known directions go first. Of a first step nothing is known.
-        error = 1.0
-        if self._last_squared:
-            contraction = math.sqrt(step.squared / self._last_squared)
-            error = min(3 * contraction + 0.1, 1.0)
-            self._stale = contraction > _SLOWEST_CONTRACTION
-        self._last_squared = step.squared
+        # own, since the best-known directions go first.
+        error = min(_CONTRACTION_MARGIN * self.contraction + _LEAST_ERROR, 1.0)
         if step.singular:
-            self._stale, error = True, math.inf
+            self._stale, error = True, UNKNOWN_ERROR
         return step._replace(relative_error=max(step.relative_error, error))
+
+    def _update(self, before: Point, after: Point) -> None:
+        """The BFGS update, unless the gradient's change is far from what was foreseen."""
+        moved, seen = after.b - before.b, after.gradient - before.gradient
+        foreseen = self.hessian @ moved
+        actual, expected = seen @ moved, foreseen @ moved
+        if expected / _FAR_OFF < actual < expected * _FAR_OFF:
+            gained = np.outer(seen, seen / actual)
+            self.hessian = (
+                self.hessian + gained - np.outer(foreseen, foreseen / expected)
+            )
+
+
+@dataclass
+class GradientApproach(QuasiNewton):
+    """Proposes a point from which one exact Hessian should meet the fit's own rule."""
+
+    uses_drift: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._final_drift = self.rule.drift
+
+    def step(self, point: Point) -> Job[Step]:
+        """The step. The search ends if the step after it is likely to be short enough."""
+        step = yield from super().step(point)
+        # A gradient too many costs less than a Hessian too early, hence the margin.
+        left = _CONTRACTION_MARGIN * max(self.contraction, _LEAST_CONTRACTION)
+        self.rule = StoppingRule(math.inf, self._final_drift / left, 0.0)
+        return step
