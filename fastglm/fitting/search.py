@@ -17,7 +17,7 @@ from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, Sweeper, at_most, together
 from fastglm.solve.newton import Solution, newton
 from fastglm.solve.newton_cg import NewtonCG
-from fastglm.solve.newton_cholesky import NewtonCholesky, QuasiNewton
+from fastglm.solve.newton_cholesky import GradientApproach, NewtonCholesky, QuasiNewton
 from fastglm.solve.null_space import (
     NullSpaceProjection,
     disconnected,
@@ -27,7 +27,7 @@ from fastglm.solve.null_space import (
 from fastglm.solve.penalty_function import PenaltyFunction
 from fastglm.solve.separation import SeparationDetector
 from fastglm.solve.smoothing_steps import SmoothingNewton
-from fastglm.solve.steps import StepSolver, StoppingRule
+from fastglm.solve.steps import StepSolver
 from fastglm.solve.working_set import WorkingSet
 
 # From a good pilot a fit takes two or three Hessians, and perhaps a pass for the drift.
@@ -183,12 +183,14 @@ class Search:
         contraction = min(2 * math.sqrt(len(fitted.b) / len(frame.pilot)), 0.9)
         passes = 1 + math.log(rule.drift / 2) / math.log(contraction)
         gradient, hessian = _costs(objective)
-        if passes > _MOST_GRADIENT_PASSES or passes * gradient > 2 * (
-            gradient + hessian
-        ):
+        dearer = passes * gradient > 2 * (gradient + hessian)
+        if (
+            dearer or passes > _MOST_GRADIENT_PASSES + 2
+        ):  # the estimate is on the high side
             return [fitted.b]
-        near = StoppingRule(math.inf, rule.drift / (1.5 * contraction), 0.0)
-        solver = QuasiNewton(objective, self.penalty, near, fitted.point.observed)
+        solver = GradientApproach(
+            objective, self.penalty, rule, fitted.point.observed, None, contraction
+        )
         job = newton(solver, [fitted.b], pilot, on_move=self._moved)
         try:
             return [(yield from at_most(_MOST_GRADIENT_PASSES, job)).b]
