@@ -54,10 +54,15 @@ class Term:
 
 @dataclass(frozen=True)
 class Key:
-    """An absorbed effect or a cluster: ``firm``, or ``a^b`` for observed pairs."""
+    """An absorbed effect or a cluster: ``firm``, or ``a^b`` for observed pairs.
+
+    Each level of ``firm[t, u]`` also has `slopes`; one of ``firm[[t]]`` has no `intercept`.
+    """
 
     name: str
     parts: tuple[Expr, ...]
+    slopes: tuple[Variable, ...] = ()
+    intercept: bool = True
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,16 @@ class Formula:
     offsets: tuple[Variable, ...]
     absorbed: tuple[Key, ...]
     random: tuple[RandomEffect, ...] = ()
+
+    @property
+    def absorbs_intercept(self) -> bool:
+        """Whether absorbed effects take the intercept's place, as slopes alone do not."""
+        return any(key.intercept for key in self.absorbed)
+
+    @property
+    def absorbed_slopes(self) -> tuple[Variable, ...]:
+        """The numbers that have a slope for each level of an absorbed effect."""
+        return tuple(slope for key in self.absorbed for slope in key.slopes)
 
     @property
     def groups(self) -> tuple[Key, ...]:
@@ -178,6 +193,7 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     absorbed = _absorbed(effects, text)
     taken = {name for outcome in response for name in columns(outcome.expr)}
     taken |= {key.name for key in absorbed}
+    taken |= {slope.name for key in absorbed for slope in key.slopes}
     right, bracketed = split_random(right)
     random = _random_effects(bracketed, text)
     taken |= {n for e in random for part in e.group.parts for n in columns(part)}
@@ -271,9 +287,35 @@ def _response(run: Sequence[Token], text: str) -> tuple[Variable, ...]:
 def _absorbed(run: Sequence[Token], text: str) -> tuple[Key, ...]:
     keys: dict[frozenset[Expr], Key] = {}
     for piece in _split(run, "+") if run else ():
-        key = _key(piece, text)
-        keys.setdefault(frozenset(key.parts), key)
+        key = _with_slopes(piece, text)
+        known = keys.setdefault(frozenset(key.parts), key)
+        keys[frozenset(key.parts)] = dataclasses.replace(
+            known,
+            slopes=tuple(dict.fromkeys(known.slopes + key.slopes)),
+            intercept=known.intercept or key.intercept,
+        )
     return tuple(keys.values())
+
+
+def _with_slopes(run: Sequence[Token], text: str) -> Key:
+    """``firm``, or fixest's ``firm[t, u]`` and ``firm[[t, u]]``."""
+    words = [token[0] for token in run]
+    if words[-1:] != ["]"] or "[" not in words:
+        return _key(run, text)
+    at = words.index("[")
+    depth = 2 if words[at + 1] == "[" and words[-2] == "]" else 1
+    slopes = []
+    for piece in _split(run[at + depth : -depth], ","):
+        slope = _bare(piece) or (variable(read(span(piece))) if piece else None)
+        if slope is None or slope.transform or not columns(slope.expr):
+            raise unreadable(
+                text,
+                "an absorbed slope is a column of numbers or an expression, as in "
+                "firm[year] or firm[year, I(year ** 2)]",
+            )
+        slopes.append(slope)
+    key = _key(run[:at], text)
+    return dataclasses.replace(key, slopes=tuple(slopes), intercept=depth == 1)
 
 
 def _key_part(run: Sequence[Token], text: str) -> Variable:
@@ -387,6 +429,7 @@ def _check_repeats(formula: Formula) -> None:
     outcomes = {outcome.expr for outcome in formula.response}
     used = [(v.name, v.expr) for term in formula.terms for v in term.variables]
     used += [(key.name, part) for key in formula.absorbed for part in key.parts]
+    used += [(slope.name, slope.expr) for slope in formula.absorbed_slopes]
     used += [(key.name, part) for key in formula.groups for part in key.parts]
     used += [(e.slope.name, e.slope.expr) for e in formula.random if e.slope]
     for name, expr in used:

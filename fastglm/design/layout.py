@@ -95,8 +95,9 @@ class Inputs:
 
     @cached_property
     def predictors(self) -> tuple[Variable, ...]:
-        """The distinct variables of the terms and of the random slopes."""
+        """The distinct variables of the terms and of the absorbed and random slopes."""
         variables = [v for term in self.formula.terms for v in term.variables]
+        variables += self.formula.absorbed_slopes
         variables += [effect.slope for effect in self.formula.random if effect.slope]
         return tuple({v.name: v for v in variables}.values())
 
@@ -175,6 +176,11 @@ class VariableLayout:
                     f"A random slope needs a number, and {slope.name} holds labels. For "
                     f"an effect of each label within a group g, write (1 | g^{slope.name})."
                 )
+        for slope in filter(self.is_factor, self.inputs.formula.absorbed_slopes):
+            raise FormulaError(
+                f"An absorbed slope needs a number, and {slope.name} holds labels. For "
+                f"an effect of each label within a level of g, absorb g^{slope.name}."
+            )
         for key in (*self.inputs.coded_keys, *self.inputs.keys):
             for part in key.parts:
                 result_kind(part, self.kinds)

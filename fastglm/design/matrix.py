@@ -14,6 +14,7 @@ from fastglm.design.curves import Curve
 from fastglm.design.formula import Formula, Term, Variable
 from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import Factor
+from fastglm.design.pair_plan import PairPlan
 from fastglm.design.rows import Rows, code_type
 from fastglm.design.transforms import SMOOTHS
 from fastglm.errors import FormulaError
@@ -103,7 +104,8 @@ class Design:
 
     `factors` follows `layout.factors`. With `every_level`, as in a penalised fit, no term
     drops a reference, except the `free_terms`. Those are given by their indices, and are
-    coded as in an unpenalised model of them alone.
+    coded as in an unpenalised model of them alone. `pair_plan` only speeds up a fit with
+    absorbed effects, and is not saved.
     """
 
     layout: VariableLayout
@@ -111,6 +113,7 @@ class Design:
     curves: Mapping[str, Curve]
     every_level: bool = False
     free_terms: tuple[int, ...] = ()
+    pair_plan: PairPlan | None = None
 
     @property
     def formula(self) -> Formula:
@@ -120,7 +123,7 @@ class Design:
     @property
     def constant(self) -> bool:
         """Whether the constant has a coefficient, named or among the absorbed effects."""
-        return self.formula.intercept or bool(self.formula.absorbed)
+        return self.formula.intercept or self.formula.absorbs_intercept
 
     # Layout
 
@@ -177,11 +180,12 @@ class Design:
             for term, pieces in enumerate(self._pieces())
             for piece in pieces
         ]
-        found += [
-            Product(-2, (), (), (), (at,), factor.size)
-            for at, factor in enumerate(self.factors)
-            if factor.variable.transform == ABSORBED
-        ]
+        for at, key in enumerate(self.formula.absorbed, len(self.layout.factor_rows)):
+            numbers = [(self.layout.number_rows[slope.name],) for slope in key.slopes]
+            found += [
+                Product(-2, (), own, (), (at,), self.factors[at].size)
+                for own in ([(), *numbers] if key.intercept else numbers)
+            ]
         start = 1
         for at in sorted(range(len(found)), key=lambda at: not found[at].dense):
             found[at] = found[at]._replace(start=start)
@@ -190,8 +194,15 @@ class Design:
 
     @property
     def absorbed(self) -> list[Product]:
-        """The products of the absorbed effects."""
+        """The products of the absorbed effects: each factor's intercepts, then its slopes."""
         return [product for product in self.products if product.term == -2]
+
+    def effect_name(self, effect: Product) -> str:
+        """An absorbed product's name: `firm`, or `firm[[t]]` for slopes, as in fixest."""
+        name = self.factors[effect.factors[0]].variable.name
+        if effect.numbers:
+            return f"{name}[[{list(self.layout.measures)[effect.numbers[0]]}]]"
+        return name
 
     @cached_property
     def width(self) -> int:
@@ -208,7 +219,7 @@ class Design:
     @cached_property
     def columns(self) -> Columns:
         """The columns that have coefficients of their own."""
-        named = self.formula.intercept and not self.formula.absorbed
+        named = self.formula.intercept and not self.formula.absorbs_intercept
         found = [(INTERCEPT, 0, -1)] * named
         for product in self.products:
             if product.piece:

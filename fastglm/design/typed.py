@@ -26,7 +26,8 @@ def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]
         return replace(variable, expr=as_operand(variable.expr, types))
 
     def key(given: Key) -> Key:
-        return replace(given, parts=tuple(resolve(p, types) for p in given.parts))
+        parts = tuple(resolve(part, types) for part in given.parts)
+        return replace(given, parts=parts, slopes=variables(given.slopes))
 
     formula, response = inputs.formula, inputs.formula.response
     predictors = {v.name: v for v in variables(inputs.predictors)}

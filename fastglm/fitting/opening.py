@@ -1,5 +1,6 @@
 """The model frame of a fit, within the limits on a model's size."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastglm.errors import FormulaError
 from fastglm.fitting.model_frame import ModelFrame, model_frame
 from fastglm.fitting.options import FitOptions
 from fastglm.fitting.sizing import SMALLER_MODEL, sized
+from fastglm.solve.pair_planning import plan_pairs
 
 # Coefficients of a fit that forms their Hessian, and of one that does not.
 MOST_COEFFICIENTS, MOST_PENALISED = 10_000, 5_000_000
@@ -54,6 +56,11 @@ def open_frame(
     ):
         engine.cleanup.enter_context(one_blas_thread())
     frame.rows.count.most = options.max_passes
+    if absorbed:
+        rows = frame.survey.rows
+        budget = engine.budget(rows * len(frame.source.kinds))
+        plan = plan_pairs(design, frame.pilot, rows, budget)
+        frame = replace(frame, design=replace(design, pair_plan=plan))
     return frame if penalty else sized(frame, engine)
 
 

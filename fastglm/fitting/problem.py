@@ -99,7 +99,8 @@ class Problem:
         spans += [
             np.intersect1d(np.r_[p.span], self._unpenalised) for p in self.large_terms
         ]
-        if spans and self.design.constant:
+        has_own_intercept = self.design.absorbed and 0 in self._named
+        if spans and self.design.constant and not has_own_intercept:
             spans.insert(0, np.zeros(1, int))
         return np.concatenate([np.zeros(0, int), *spans])
 

@@ -17,7 +17,14 @@ from fastglm.passes.recession import NotSeparated
 from fastglm.passes.sweep import Job, masked, together
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.covariance import Bread
-from fastglm.solve.effects import absorbed_components, effects_rank, null_directions
+from fastglm.solve.effects import (
+    absorbed_components,
+    effects_rank,
+    is_pairwise,
+    null_directions,
+    random_null_direction,
+    with_first_levels_at_zero,
+)
 from fastglm.solve.newton import Solution
 from fastglm.solve.rank import RankCheck
 
@@ -69,7 +76,7 @@ def fit_result(
         if structure.recession:
             mask = NotSeparated(structure.basis, structure.recession)
         predictor, rank, unconnected = yield from _absorbed(
-            structure, objective, predictor, mask
+            problem, structure, predictor, mask
         )
         null_space += unconnected
         rank += len(structure.estimable(problem, problem.examined))
@@ -104,33 +111,36 @@ def fit_result(
 
 
 def _absorbed(
+    problem: Problem,
     structure: Structure,
-    objective: Objective,
     predictor: Predictor,
     mask: NotSeparated | None,
 ) -> Job[tuple[Predictor, float, list[np.ndarray]]]:
     """The effects as they are reported, their rank, and their null directions.
 
-    A level without rows has no estimate, and each factor's first with rows is zero.
+    A level without rows has no estimate.
     """
-    design, jobs = objective.design, [absorbed_components(objective.design)]
+    design, jobs = problem.design, [absorbed_components(problem.design)]
     if mask:
         jobs.append(masked(absorbed_components(design), mask))
     components = yield from together(*jobs)
     coefficients, levels = predictor.coefficients.copy(), []
-    plain = predictor.basis.to_plain(coefficients)
     for effect in design.absorbed:
-        present = np.ones(effect.size, bool)
         if structure.level_rows is not None:
-            present = structure.level_rows[effect.span] > 0
-        first, own = plain[0, effect.span][present][0], coefficients[0, effect.span]
-        coefficients[0, effect.span] = np.where(present, own - first, np.nan)
-        coefficients[0, 0] += first
-        levels.append(int(present.sum()))
+            coefficients[0, effect.span][structure.level_rows[effect.span] == 0] = (
+                np.nan
+            )
+        levels.append(int(np.count_nonzero(~np.isnan(coefficients[0, effect.span]))))
+    predictor = replace(predictor, coefficients=coefficients)
+    directions = null_directions(design, components[0])
+    if not problem.sample.run(is_pairwise(design)):
+        effects = problem.effects[~np.isin(problem.effects, structure.aliased)]
+        found = yield from random_null_direction(design, structure.basis, effects)
+        directions = directions if found is None else found
     return (
-        replace(predictor, coefficients=coefficients),
-        effects_rank(levels, components[-1]),
-        null_directions(design, components[0]),
+        with_first_levels_at_zero(design, predictor),
+        effects_rank(design, levels, components[-1]),
+        directions,
     )
 
 

@@ -65,10 +65,10 @@ def matched(earlier: State, design: Design, predictors: int) -> Start | None:
         if name in indices:
             plain[:, index] = earlier.plain[:, indices[name]]
     plain[:, 0] = earlier.plain[:, 0] * design.constant
-    effects = {old.factors[p.factors[0]].variable.name: p for p in old.absorbed}
+    effects = {old.effect_name(effect): effect for effect in old.absorbed}
     for effect in design.absorbed:
         factor = design.factors[effect.factors[0]]
-        if before := effects.get(factor.variable.name):
+        if before := effects.get(design.effect_name(effect)):
             codes = old.factors[before.factors[0]].codes(factor.labels)
             known = earlier.plain[:, before.span][:, codes]
             plain[:, effect.span] = np.where(codes >= 0, known, 0)

@@ -27,6 +27,7 @@ from fastglm.passes.sweep import Job, ask, masked, together
 from fastglm.solve.centring import cell_centrings, centres
 from fastglm.solve.cholesky import factorise
 from fastglm.solve.information import information
+from fastglm.solve.level_slopes import level_slopes
 from fastglm.solve.rank import (
     ALIASED,
     PIVOT_ERROR,
@@ -129,14 +130,21 @@ def first_structure(problem: Problem) -> Job[Structure]:
     """Centre the columns, and find what is aliased or separated before any fit."""
     design, sample = problem.design, problem.sample
     centre = problem.frame.sample.run(centres(design))  # the same for every fold
+    slopes = yield from level_slopes(design)
     unpenalised = np.r_[problem.effects, problem.examined]
-    basis = Basis(
-        centre, cells=cell_centrings(design, problem.frame.pilot, unpenalised)
-    )
-    structure = Structure(basis, sample.run(column_spreads(design, centre)))
+    others = unpenalised[~np.isin(unpenalised, slopes.columns)]
+    cells = slopes.cells + cell_centrings(design, problem.frame.pilot, others)
+    spreads = sample.run(column_spreads(design, centre))
+    spreads[slopes.columns] = slopes.squares
+    structure = Structure(Basis(centre, cells=cells), spreads)
     if len(problem.large_terms) > 1:
         structure = yield from _with_unconnected_levels(problem, structure)
-    return (yield from with_recession(problem, structure))
+    structure = yield from with_recession(problem, structure)
+    return replace(
+        structure,
+        aliased=structure.aliased + slopes.aliased,
+        null_space=structure.null_space + slopes.null_space,
+    )
 
 
 def with_recession(

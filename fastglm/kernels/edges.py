@@ -28,3 +28,12 @@ def pair_keys(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     for r in range(len(left)):
         keys[r] = (np.uint64(left[r]) << np.uint64(32)) | np.uint64(right[r])
     return keys
+
+
+@ordered_kernel
+def widen_ranges(codes: np.ndarray, keys: np.ndarray, ranges: np.ndarray) -> None:
+    """Raise `ranges[code]` to each row's key and to its complement, which bounds it below."""
+    for r in range(len(codes)):
+        code = codes[r]
+        ranges[code, 0] = max(ranges[code, 0], keys[r])
+        ranges[code, 1] = max(ranges[code, 1], ~keys[r])

@@ -138,13 +138,14 @@ def fixed_effects(state: State) -> dict[str, pd.Series]:
     """See `Model.fixed_effects`. The first factor takes the constant."""
     design, (plain,) = state.design, state.plain[:1]
     effects, constant = {}, plain[0]
-    for at, product in reversed(list(enumerate(design.absorbed))):
-        factor = design.factors[product.factors[0]]
-        joint = len(design.formula.absorbed[at].parts) > 1
-        index = factor.names if joint else factor.labels.to_pylist()
-        series = pd.Series(
-            plain[product.span], index, name=factor.variable.name
-        ).dropna()
-        shift = series.iloc[0] if at else -constant
-        effects[factor.variable.name], constant = series - shift, constant + shift
+    joint = {key.name for key in design.formula.absorbed if len(key.parts) > 1}
+    intercepts = [product for product in design.absorbed if product.indicator]
+    for product in reversed(design.absorbed):
+        factor, name = design.factors[product.factors[0]], design.effect_name(product)
+        is_joint = factor.variable.name in joint
+        index = factor.names if is_joint else factor.labels.to_pylist()
+        effects[name] = pd.Series(plain[product.span], index, name=name).dropna()
+        if product.indicator:
+            shift = -constant if product is intercepts[0] else effects[name].iloc[0]
+            effects[name], constant = effects[name] - shift, constant + shift
     return dict(reversed(effects.items()))

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastglm.design.matrix import Product
+from fastglm.design.matrix import Design, Product
+from fastglm.expressions.arrays import wrap
 from fastglm.kernels.columns import join_levels
+from fastglm.kernels.edges import widen_ranges
+from fastglm.kernels.groups import group
 from fastglm.passes.sweep import Job, Sums, View, ask
 
 Pair = tuple[Product, Product]
@@ -59,17 +62,73 @@ def connected_components(pairs: list[Pair]) -> Job[list[np.ndarray]]:
     return [sums[str(at)].components() for at in range(len(pairs))]
 
 
+class _KeyRanges:
+    """For each absorbed factor and cluster key, the range of the key within each level."""
+
+    def add(self, sums: Sums, view: View) -> None:
+        rows, design = view.rows, view.design
+        for factor in {effect.factors[0] for effect in design.absorbed}:
+            for at in range(len(design.layout.inputs.clusters)):
+                if (name := f"max {factor} {at}") not in sums:
+                    sums[name] = np.zeros((design.factors[factor].size, 2), np.uint64)
+                codes, keys = (
+                    rows.codes[factor, rows.window],
+                    rows.keys[at, rows.window],
+                )
+                widen_ranges(codes, keys, sums[name])
+
+
+def unnested_effects(design: Design) -> Job[int]:
+    """The parameters that absorbed effects cost in a clustered covariance, as in fixest.
+
+    The constant costs one, and each level but the first of a factor that is nested in no
+    cluster key. Every slope costs one.
+    """
+    sums = yield from ask(_KeyRanges())
+    count = int(design.formula.absorbs_intercept)
+    for effect in design.absorbed:
+        keys = range(len(design.layout.inputs.clusters))
+        ranges = [sums[f"max {effect.factors[0]} {at}"].T for at in keys]
+        seen = (ranges[0][0] | ranges[0][1]) > 0
+        if effect.numbers:
+            count += int(seen.sum())
+        elif not any((top == ~bottom)[seen].all() for top, bottom in ranges):
+            count += int(seen.sum()) - 1
+    return count
+
+
 @dataclass(frozen=True, eq=False)
+class _Codes:
+    effects: tuple[Product, ...]
+
+    def add(self, sums: Sums, view: View) -> None:
+        factors = [effect.factors[0] for effect in self.effects]
+        sums.add("codes", [view.rows.codes[factors, view.rows.window]])
+
+
+def are_tied(factor: Product, others: list[Product]) -> Job[bool]:
+    """Whether rows that differ only in a factor connect all its levels.
+
+    Then no change in the others' effects can make up for a difference between its levels.
+    This holds its rows' codes at once, so it is for a sample.
+    """
+    sums = yield from ask(_Codes((factor, *others)))
+    own, *codes = np.hstack(sums["codes"])
+    cells = group([wrap(column) for column in codes], len(own))
+    forest = UnionFind(np.arange(factor.size + cells.groups, dtype=np.uint32))
+    join_levels(own.astype(np.uint32), cells.codes, factor.size, forest.parents)
+    return not forest.components()[: factor.size].any()
+
+
 class Nesting:
     """For each absorbed effect and cluster key, the range of the key within each level."""
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
-        rows = view.rows
+        own = Sums()
+        _KeyRanges().add(own, view)
         for effect in view.design.absorbed:
-            codes = rows.codes[effect.factors[0], rows.window]
             for at in range(len(view.design.layout.inputs.clusters)):
-                key, name = rows.keys[at, rows.window], f"max {effect.start} {at}"
-                ends = sums.setdefault(name, np.zeros((2, effect.size), np.uint64))
-                np.maximum.at(ends[0], codes, key)
-                np.maximum.at(ends[1], codes, ~key)
+                sums.add(
+                    f"max {effect.start} {at}", own[f"max {effect.factors[0]} {at}"].T
+                )

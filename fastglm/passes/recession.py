@@ -35,6 +35,12 @@ class OutcomeCounts:
         block = view.block()
         rows = np.vstack([view.rows.counts(), self.family.obstacles(view.y)])
         out = sums.zeros("counts", (len(rows), block.width))
+        if slopes := [p.start for p in view.design.absorbed if p.numbers]:
+            slots = block.slots.copy()  # a slope has the rows of its level
+            slots[np.isin(slots[:, 1], slopes), 2] = -1
+            block = block._replace(
+                slots=slots[np.argsort(slots[:, 2] >= 0, stable=True)]
+            )
         add_transposed(block.sparse_part(), rows, out)
 
 

@@ -11,7 +11,6 @@ from fastglm.passes.cross_products import CrossProducts
 from fastglm.passes.sweep import Job, Sums, together
 from fastglm.solve.conjugate_gradients import Iterate
 from fastglm.solve.normal_equations import NormalEquations, summed_border
-from fastglm.solve.preconditioner import Preconditioner
 
 # The relative rounding that a long sum of products may carry, with room to spare.
 SUMMING_ERROR = 1e-12
@@ -90,12 +89,3 @@ def information(
     mixes -= found.x
     noise = SUMMING_ERROR * own + _ELIMINATION_ERROR * np.abs(matrix.diagonal())
     return Information(indices, matrix, noise, border["expected"].diagonal()[0], mixes)
-
-
-def preconditioner(
-    products: CrossProducts, border: Sums, indices: np.ndarray
-) -> Preconditioner:
-    """The preconditioner for these parameters alone, without a penalty."""
-    wanted = np.zeros(products.size, bool)
-    wanted[indices] = True
-    return Preconditioner(products.design, border, wanted, np.zeros(products.size))

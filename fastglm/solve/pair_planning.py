@@ -36,7 +36,7 @@ def largest_factor(products: list[Product]) -> list[Product]:
 def pair_plan(design: Design) -> PairPlan:
     """The design's plan or, if it has none, one that assumes nothing of the rows."""
     rows = float(design.factors[design.absorbed[0].factors[0]].rows.sum())
-    return plan_pairs(design, None, rows, _USUAL_BUDGET)
+    return design.pair_plan or plan_pairs(design, None, rows, _USUAL_BUDGET)
 
 
 def plan_pairs(

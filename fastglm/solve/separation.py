@@ -21,10 +21,9 @@ from fastglm.passes.recession import (
     MarginCounts,
     StayingRows,
 )
-from fastglm.passes.sweep import Job, ask
+from fastglm.passes.sweep import Job, ask, together
 from fastglm.solve.cholesky import factorise
-from fastglm.solve.conjugate_gradients import conjugate_gradients
-from fastglm.solve.information import preconditioner
+from fastglm.solve.normal_equations import NormalEquations, summed_border
 from fastglm.solve.null_space import whole_factors
 from fastglm.solve.rank import ALIASED
 from fastglm.solve.steps import Step
@@ -132,12 +131,11 @@ class SeparationDetector:
         wanted, out = direction.ravel()[indices], np.zeros(direction.size)
         if self.many:
             out[indices] = wanted
-            border = yield from products.border()
-            found = yield from conjugate_gradients(
-                products.times,
-                preconditioner(products, border, indices),
-                (yield from products.times(out[None])),
-                lambda iterate: iterate.error <= _PROJECTION_ERROR,
+            border, images = yield from together(
+                summed_border(products), products.times(out[None])
+            )
+            found = yield from NormalEquations.among(products, border, indices).solve(
+                images, lambda iterate: iterate.error <= _PROJECTION_ERROR
             )
             return (out - found.x[0]).reshape(direction.shape)
         matrix = yield from products.matrix(indices)

@@ -174,6 +174,7 @@ def changes(design: Design, ones: int) -> Iterator[Slope | Contrast]:
                 users.setdefault(column, []).append(variable)
     keys = design.formula.absorbed
     absorbed = {name for key in keys for part in key.parts for name in columns(part)}
+    absorbed.update(*map(_used, design.formula.absorbed_slopes))
     done = set()
     for column, variables in users.items():
         if column in absorbed:

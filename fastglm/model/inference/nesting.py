@@ -100,10 +100,16 @@ def _term_parts(design: Design, term: Term) -> list[_Part]:
     return [_Part(reduce(multiply, choice), cells) for choice in product(*bases)]
 
 
-def _absorbed(design: Design) -> list[Factor]:
-    return [
-        factor for factor in design.factors if factor.variable.transform == ABSORBED
-    ]
+def _absorbed(design: Design) -> dict[str, _Part]:
+    """The part of each absorbed product, by its name."""
+    numbers = [expand(variable.expr) for variable in design.layout.measures.values()]
+    return {
+        design.effect_name(effect): _Part(
+            numbers[effect.numbers[0]] if effect.numbers else constant(1),
+            (design.factors[effect.factors[0]],),
+        )
+        for effect in design.absorbed
+    }
 
 
 # What is constant within a cell
@@ -178,7 +184,7 @@ class _Space:
     """The span of a design's columns."""
 
     def __init__(self, design: Design) -> None:
-        self._parts = [_Part(constant(1), (factor,)) for factor in _absorbed(design)]
+        self._parts = list(_absorbed(design).values())
         if design.constant:
             self._parts.append(_Part(constant(1)))
         self._spans: dict[Cells, Span] = {}
@@ -247,8 +253,7 @@ def outside(small: Design, large: Design) -> list[str]:
         for term in small.formula.terms
         if term not in large.formula.terms
     }
-    for factor in _absorbed(small):
-        wanted[factor.variable.name] = [_Part(constant(1), (factor,))]
+    wanted |= {name: [part] for name, part in _absorbed(small).items()}
     if small.constant and not large.constant:
         wanted["the intercept"] = [_Part(constant(1))]
     few, many = (

@@ -79,6 +79,7 @@ def with_cov(
         levels = np.concatenate([np.r_[effect.span] for effect in absorbed])
         present = levels[~np.isnan(predictor.coefficients[0, levels])]
         effects = np.r_[0, present, predictor.width + np.arange(family.auxiliary)]
+        effects = effects[~np.isin(effects, [*state.aliased, *before.indices])]
         if predictor.limits:
             mask = NotSeparated(predictor.basis, predictor.limits)
     predictor = replace(predictor, coefficients=np.nan_to_num(predictor.coefficients))

@@ -53,6 +53,11 @@ def check_design(design: Design) -> None:
     expect(
         all(key.parts for key in formula.absorbed), "an absorbed effect has no column"
     )
+    expect(
+        all(key.intercept or key.slopes for key in formula.absorbed)
+        and not any(slope.transform for slope in formula.absorbed_slopes),
+        "an absorbed effect has neither intercepts nor plain slopes",
+    )
     _expect_indices("free_terms", design.free_terms, 0, len(formula.terms))
     for factor in design.factors:
         _check_factor(factor, layout)

@@ -112,6 +112,8 @@ class SavedKey(Saved):
     original = Key
     name: str
     parts: tuple[SavedExpression, ...]
+    slopes: tuple[SavedVariable, ...] = ()
+    intercept: bool = True
 
 
 class SavedLabels(Saved):

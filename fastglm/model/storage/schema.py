@@ -168,7 +168,7 @@ def _columns(design: Design) -> dict[str, Any]:
     products = [
         {
             "variables": [variable.name for variable, _ in product.piece]
-            or [design.factors[product.factors[0]].variable.name],
+            or [design.effect_name(product)],
             "start": product.start,
             "size": product.size,
         }
