@@ -75,6 +75,8 @@ def test_every_output_is_refused_inside_its_input(form):
     for write in [
         lambda: model.predict_to(data, "lake/scores"),
         lambda: model.report(data, "lake/report.html"),
+        lambda: model.save("lake/model.json"),
+        lambda: fastglm.fit("y ~ x", data, checkpoint="lake/checkpoint.json"),
     ]:
         with pytest.raises(fastglm.DataError, match="the input"):
             write()
