@@ -117,25 +117,21 @@ def covariance(
     df = sizes.df_resid if family.estimates_dispersion else math.inf
     if kind == "classical" and not keys:
         return Covariance(kind, {}, bread.indices, bread.inverse * sizes.dispersion, df)
-    scores, indices, auxiliary = (
-        Scores(predictor, bread.projection),
-        bread.indices,
-        family.auxiliary,
-    )
+    kind, indices = "HC0" if kind == "classical" else kind, bread.indices
+    scores = Scores(predictor, bread.projection)
+    meat, counts = robust_meat(sweeper, scores, kind, sizes.rows, sample)
     if bread.projection is not None:
-        indices, auxiliary = 1 + np.arange(len(indices)), 0
-    counts: dict[str, int] = {}
+        indices = 1 + np.arange(len(indices))
     if keys:
-        kind = "HC0" if kind == "classical" else kind
-        meat, counts = _clustered(sweeper, scores, kind, sizes, sample)
         df = min(counts.values()) - 1
-    else:
-        meat = assembled(sweeper.run(ask(scores)), "meat", family.predictors, auxiliary)
-        if kind == "HC1":
-            meat *= _ratio(sizes.nobs, sizes.nobs - _rank(family, sizes))
+    if kind == "HC1":
+        parameters = _rank(family, sizes)
+        if keys and bread.projection is not None:
+            parameters = len(indices) + absorbed_parameters(sweeper)
+        meat *= hc1_factor(sizes.nobs, parameters, bool(keys))
     matrix = _sandwich(bread.inverse, cut_down(meat, indices))
     return Covariance(
-        kind, counts, bread.indices, matrix, df, _warnings(counts, matrix)
+        kind, counts, bread.indices, matrix, df, cluster_warnings(counts, matrix)
     )
 
 
@@ -154,16 +150,26 @@ def _rank(family: Family, sizes: SampleSizes) -> float:
     return sizes.nobs * family.predictors - sizes.df_resid
 
 
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom > 0 else math.nan
+def hc1_factor(nobs: float, parameters: float, clustered: bool) -> float:
+    """The correction for the parameters that were estimated."""
+    if nobs <= parameters:
+        return math.nan
+    return (nobs - 1 if clustered else nobs) / (nobs - parameters)
 
 
-def _clustered(
-    sweeper: Sweeper, scores: Scores, kind: str, sizes: SampleSizes, sample: Rows
+def robust_meat(
+    sweeper: Sweeper, scores: Scores, kind: str, rows: int, sample: Rows
 ) -> tuple[np.ndarray, dict[str, int]]:
-    """Inclusion and exclusion over the keys, with sandwich's factors or fixest's."""
-    keys = sweeper.design.layout.inputs.clusters
-    ways = cluster_meats(sweeper, scores, sample, sizes.rows)
+    """The meat before any `hc1_factor`, and the clusters of each key.
+
+    Several keys combine by inclusion and exclusion, with sandwich's factors or fixest's.
+    """
+    keys, family = sweeper.design.layout.inputs.clusters, scores.predictor.family
+    if not keys:
+        auxiliary = family.auxiliary if scores.projection is None else 0
+        sums = sweeper.run(ask(scores))
+        return assembled(sums, "meat", family.predictors, auxiliary), {}
+    ways = cluster_meats(sweeper, scores, sample, rows)
     counts = {key.name: way.clusters for key, way in zip(keys, ways)}
     for name, count in counts.items():
         if count < 2:
@@ -174,19 +180,13 @@ def _clustered(
     for way in ways:
         count = way.clusters if kind == "HC0" else min(counts.values())
         total += way.meat * ((-1) ** (len(way.keys) + 1) * count / (count - 1))
-    if kind == "HC1":
-        total *= _ratio(
-            sizes.nobs - 1, sizes.nobs - _parameters(sweeper, scores, sizes)
-        )
     return total, counts
 
 
-def _parameters(sweeper: Sweeper, scores: Scores, sizes: SampleSizes) -> float:
+def absorbed_parameters(sweeper: Sweeper) -> float:
     """As fixest counts them: an effect nested in a cluster key costs nothing."""
-    if scores.projection is None:
-        return _rank(scores.predictor.family, sizes)
     design, sums = sweeper.design, sweeper.run(ask(Nesting()))
-    count = 1 + len(scores.projection)
+    count = 1
     for effect in design.absorbed:
         keys = range(len(design.layout.inputs.clusters))
         ranges = [sums[f"max {effect.start} {at}"] for at in keys]
@@ -196,7 +196,8 @@ def _parameters(sweeper: Sweeper, scores: Scores, sizes: SampleSizes) -> float:
     return count
 
 
-def _warnings(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
+def cluster_warnings(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:
+    """Warnings of few clusters, and of a covariance that is not one."""
     notes = [
         f"{name} has only {count} clusters. With fewer than {FEW_CLUSTERS}, clustered "
         "standard errors tend to be too small."
