@@ -120,7 +120,7 @@ def smoothed(
         columns = smooth.columns[np.isin(smooth.columns, free)]
         totals = (float(own[columns].sum()) for own in (edf, test_df))
         gram = _centred_gram(objective, hessian, columns, means[columns])
-        fitted.append(FittedSmooth(smooth.name, columns, *totals, gram))
+        fitted.append(FittedSmooth(smooth.name, columns, *totals, gram, means[columns]))
     bread = Bread(free, inverse)
     predictor, bread = _centred(design, objective.predictor(solution.b), bread, means)
     parameters = np.where(smoothing.at_boundary, math.inf, smoothing.parameters)
@@ -140,10 +140,12 @@ def _centred_gram(
     objective: Objective, hessian: np.ndarray, columns: np.ndarray, means: np.ndarray
 ) -> np.ndarray:
     """`X'WX` of some plain columns less their `means`, from that of the working ones."""
-    plain = np.zeros((len(columns), objective.width))
-    plain[np.arange(len(columns)), columns], plain[:, 0] = 1, -means
-    own = objective.free < objective.width
-    mixes = objective.basis.to_working(plain)[:, objective.free[own]]
+    mixes = np.zeros((len(columns), len(hessian)))
+    for mix, column, mean in zip(mixes, columns, means):
+        plain = np.zeros(objective.width)
+        plain[[0, column]] = -mean, 1
+        working = objective.basis.to_working(plain)
+        mix[:] = objective.parameters(working, np.zeros(objective.family.auxiliary))
     used = np.flatnonzero(mixes.any(axis=0))
     return mixes[:, used] @ hessian[np.ix_(used, used)] @ mixes[:, used].T
 
@@ -180,13 +182,15 @@ def _centred(
         if product.smooth != "te":
             continue
         indices, size = np.r_[bread.indices, product.start], len(bread.indices)
-        units = (bread.indices[:, None] == np.arange(design.width)).astype(float)
         # The product's mean, as a linear function of the working coefficients.
-        mean = predictor.basis.to_plain(units)[:, product.span] @ means[product.span]
-        change = np.vstack([np.eye(size), -mean])
-        change[np.flatnonzero(indices == 0)] += mean
+        basis, mean = predictor.basis, np.zeros(design.width + len(predictor.auxiliary))
+        mean[product.span] = means[product.span]
+        if len(basis.targets):
+            mean[basis.targets] = basis.mixes @ mean[: design.width]
+        change = np.vstack([np.eye(size), -mean[bread.indices]])
+        change[np.flatnonzero(indices == 0)] += mean[bread.indices]
         coefficients = predictor.coefficients.copy()
-        shift = mean @ units @ coefficients[0]
+        shift = mean[: design.width] @ coefficients[0]
         coefficients[0, [0, product.start]] += [shift, -shift]
         predictor = replace(predictor, coefficients=coefficients)
         bread = Bread(indices, change @ bread.inverse @ change.T)

@@ -56,7 +56,8 @@ class FittedSmooth:
     """One curve or surface, and the places in a block of its estimated `columns`.
 
     With `F = (H + S)⁻¹H`, `edf` is their part of the trace of `F`, and `test_df` of
-    `2F - F²`. `gram` is their part of `H`, by which the test weighs the rows.
+    `2F - F²`. `gram` is their part of `H`, by which the test weighs the rows. The smooth
+    is made of its columns less their `means`, which are zero except in a tensor product.
     """
 
     name: str
@@ -64,6 +65,7 @@ class FittedSmooth:
     edf: float
     test_df: float
     gram: np.ndarray
+    means: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from scipy import integrate, linalg, optimize, stats
 from scipy.interpolate import CubicSpline
 
 import fastglm
+from fastglm.model.checking.effects import main_effects, surfaces
 from fastglm.model.inference.smooth_tests import _tail
 
 pytestmark = pytest.mark.filterwarnings("ignore:These smooths use nearly all")
@@ -365,3 +366,19 @@ def test_the_summary_and_the_term_tests_list_each_smooth():
 def test_what_cannot_be_smoothed_is_refused_by_name(formula, options, message):
     with pytest.raises(fastglm.Error, match=message):
         fastglm.fit(formula, sample(14, 50), **options)
+
+
+def test_plots_show_the_terms_that_predictions_add_up():
+    data = sample(15).assign(when=lambda d: d.z + 1e6)
+    model = fastglm.fit("y ~ s(signal, by=g) + g + te(x, when, k=3)", data)
+    (curves, _), (surface,) = main_effects(model.state, {}), surfaces(model.state, {})
+    rows = {"signal": curves.at[40], "g": "b", "x": surface.x[7], "when": surface.y[30]}
+    (terms,) = model.predict(pd.DataFrame([rows]), kind="terms").to_dict("records")
+    assert curves.classes == ["a", "b"]
+    assert curves.estimates[1, 40] == pytest.approx(terms["s(signal, by=g)"])
+    assert surface.estimates[30, 7] == pytest.approx(terms["te(x, when, k=3)"])
+    assert list(model.plot_effects(data)) == [
+        "s(signal, by=g)",
+        "g",
+        "te(x, when, k=3)",
+    ]

@@ -118,7 +118,8 @@ def test_a_spline_of_the_first_format_knows_its_range():
 )
 def test_every_attribute_of_a_part_is_saved(kind):
     attributes = inspect.signature(kind.original).parameters
-    assert set(kind.__struct_fields__) == set(attributes)
+    # A smooth has partners only while its formula is being read.
+    assert set(kind.__struct_fields__) == set(attributes) - {"partners"}
 
 
 @pytest.mark.parametrize("kind", ["weighted", "absorbed_limits", "theta", "splines"])

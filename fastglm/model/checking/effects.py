@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from fastglm.design.formula import Variable
 from fastglm.design.matrix import Design, Product
 from fastglm.expressions import Column, Expr, columns, evaluate, numbers, unparse
 from fastglm.expressions.arrays import wrap
@@ -20,6 +21,8 @@ MOST_EFFECTS = 24
 FEW_VALUES, POINTS, BARS = 12, 161, 40
 # The share of the exposure that a curve leaves out at each end.
 TAIL = 0.001
+# The points along each side of a surface, and the curves of a smooth's levels in a figure.
+GRID, CURVES_TOGETHER = 61, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +41,7 @@ class Effect:
     exposure: np.ndarray | None
     interacts: bool
     edges: np.ndarray | None = None
+    label: str | None = None  # Of the axis, where that is not the `name`.
 
 
 def _axis(design: Design, name: str) -> Expr:
@@ -48,15 +52,46 @@ def _axis(design: Design, name: str) -> Expr:
     return Column(used[0]) if plain else expr
 
 
+class Surface(NamedTuple):
+    """A `te()` over a grid of its first two margins, with a row for each value of `y`.
+
+    `reach` is half the 95% interval. `note` says where any third margin is held.
+    """
+
+    name: str
+    labels: tuple[str, str]
+    x: np.ndarray
+    y: np.ndarray
+    estimates: np.ndarray
+    reach: np.ndarray
+    note: str
+
+
 def number_axes(design: Design) -> dict[Expr, list[Product]]:
     """The numbers that have an effect of their own, each with its products."""
     found: dict[Expr, list[Product]] = {}
     for product in design.products:
-        if product.piece and not product.factors:
+        if product.piece and not product.factors and product.smooth != "te":
             axis, *others = {_axis(design, v.name) for v, _ in product.piece}
             if not others:
                 found.setdefault(axis, []).append(product)
     return dict(list(found.items())[:MOST_EFFECTS])
+
+
+def profile_axes(design: Design) -> list[Expr]:
+    """The numbers whose exposure the plots show."""
+    smooths = [product for product in design.products if product.smooth][:MOST_EFFECTS]
+    axes = (_axis(design, v.name) for own in smooths for v in _margins(own))
+    return list(dict.fromkeys([*number_axes(design), *axes]))
+
+
+def _margins(smooth: Product) -> list[Variable]:
+    """The variables of a smooth's curves, without its `by=`."""
+    return [variable for variable, _ in smooth.piece[: len(smooth.curves)]]
+
+
+def _label(axis: Expr) -> str:
+    return axis.name if isinstance(axis, Column) else unparse(axis)
 
 
 def _interacts(design: Design, expr: Expr, own: list[Product]) -> bool:
@@ -89,20 +124,26 @@ def _factor_effects(state: State) -> Iterator[Effect]:
         )
 
 
+def _variable_columns(
+    design: Design, variable: Variable, axis: Expr, x: np.ndarray
+) -> np.ndarray:
+    """A variable's columns where the axis is `x`, as the rows of the result."""
+    expr = design.layout.measures[variable.name].expr
+    if isinstance(axis, Column) and expr != axis:
+        x = numbers(evaluate(expr, pa.record_batch({axis.name: wrap(x)}))).copy()
+    curve = design.curves.get(variable.name)
+    return curve.columns(x) if curve else x[None]
+
+
 def _columns(
     design: Design, axis: Expr, products: list[Product], x: np.ndarray
 ) -> np.ndarray:
     """The products' columns where the axis is `x`, as the rows of the result."""
-    found, layout = [], design.layout
+    found = []
     for product in products:
         part = np.ones((1, len(x)))
         for variable, _ in product.piece:
-            expr, value = layout.measures[variable.name].expr, x
-            if isinstance(axis, Column) and expr != axis:
-                table = pa.record_batch({axis.name: wrap(x)})
-                value = numbers(evaluate(expr, table)).copy()
-            curve = design.curves.get(variable.name)
-            more = curve.columns(value) if curve else value[None]
+            more = _variable_columns(design, variable, axis, x)
             part = (part[:, None] * more).reshape(-1, len(x))
         found.append(part)
     return np.vstack(found)
@@ -117,8 +158,7 @@ def _combined(
     named = np.isin(indices, names)
     if (kept := named & ~np.isin(indices, state.aliased)).any():
         named = kept
-    order = np.argsort(names)
-    own, weights = order[names[order].searchsorted(indices[named])], weights[named]
+    own, weights = state.positions(indices[named]), weights[named]
     estimates, variances = [], []
     for start in range(0, len(state.indices), len(names)):
         at = start + own
@@ -129,9 +169,7 @@ def _combined(
     return np.array(estimates), np.sqrt(variances) * critical_value(state, 0.95)
 
 
-def _spread(
-    bins: Bins, whole: bool
-) -> tuple[np.ndarray, float, np.ndarray, np.ndarray | None]:
+def _spread(bins: Bins) -> tuple[np.ndarray, float, np.ndarray, np.ndarray | None]:
     """The numbers to draw, their median, and the exposure with its bars' edges."""
     low, high, (exposure,) = key_floats(bins.low), key_floats(bins.high), bins.sums
     total = np.cumsum(exposure)
@@ -144,7 +182,9 @@ def _spread(
         first, last = 0, len(bins) - 1
     start, stop = low[first], high[last]
     x, edges = np.linspace(start, stop, POINTS), np.linspace(start, stop, BARS + 1)
-    if whole:  # each bar takes as many whole numbers as the next
+    if (
+        np.r_[low, high] % 1 == 0
+    ).all():  # each bar takes as many whole numbers as the next
         step = np.ceil((stop - start + 1) / (2 * BARS))
         count = np.ceil((stop - start + 1) / step)
         x, edges = np.unique(np.rint(x)), start - 0.5 + step * np.arange(count + 1)
@@ -158,7 +198,7 @@ def _spread(
 def _knots(design: Design, axis: Expr, products: list[Product]) -> np.ndarray | None:
     """The range of the rows fitted, if a spline of the axis has kept it."""
     for variable, _ in (pair for product in products for pair in product.piece):
-        if variable.transform in ("bs", "cr") and variable.expr == axis:
+        if variable.transform in ("bs", "cr", "s") and variable.expr == axis:
             curve = design.curves[variable.name]
             return curve.starts[0] + curve.unit * np.linspace(0, 1, POINTS)
     return None
@@ -168,9 +208,11 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
     design = state.design
     for axis, products in number_axes(design).items():
         exposure = edges = None
+        if len(products) == 1 and products[0].smooth and len(products[0].piece) == 1:
+            yield from _smooth_effects(state, products[0], profiles)
+            continue
         if bins := profiles.get(axis):
-            values = key_floats(np.r_[bins.low, bins.high])
-            x, base, exposure, edges = _spread(bins, bool((values % 1 == 0).all()))
+            x, base, exposure, edges = _spread(bins)
         elif (knots := _knots(design, axis, products)) is not None:
             x, base = knots, knots[POINTS // 2]
         else:
@@ -180,7 +222,7 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
             matrix = _columns(design, axis, products, np.r_[base, x])
             found = _combined(state, indices, matrix[:, 1:] - matrix[:, :1])
         yield Effect(
-            axis.name if isinstance(axis, Column) else unparse(axis),
+            _label(axis),
             [f"{value:.15g}" for value in x] if bins and edges is None else x,
             state.predictor_names,
             *found,
@@ -190,6 +232,87 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
         )
 
 
+def _smooth_axis(
+    design: Design, variable: Variable, profiles: Mapping[Expr, Bins], points: int
+) -> tuple[Expr, np.ndarray, np.ndarray | None, np.ndarray | None]:
+    """What a smooth is drawn against and where, and the exposure with its bars' edges.
+
+    Without a profile, it is drawn over the range fitted, against its own expression.
+    """
+    axis = _axis(design, variable.name)
+    if not (bins := profiles.get(axis)):
+        low, high = design.curves[variable.name].fitted_range or (0, 1)
+        axis = axis if variable.cyclic else variable.expr
+        return axis, np.linspace(low, high, points), None, None
+    x, _, exposure, edges = _spread(bins)
+    if edges is None:  # a bar for each of a few values, with none between them
+        half = 0.3 * np.diff(x).min(initial=np.ptp(x) or 1)
+        edges = np.c_[x - half, x + half].ravel()
+        exposure = np.c_[exposure, 0 * exposure].ravel()[:-1]
+    return axis, np.linspace(x[0], x[-1], points), exposure, edges
+
+
+def _smooth_effects(
+    state: State, product: Product, profiles: Mapping[Expr, Bins]
+) -> Iterator[Effect]:
+    """An `s()` as it was fitted, summing to zero, with its levels a few to a figure."""
+    design, (variable,) = state.design, _margins(product)
+    axis, x, exposure, edges = _smooth_axis(design, variable, profiles, POINTS)
+    alone = len(product.piece) == 1
+    levels: list[Any] = [None]
+    if product.factors:
+        levels = design.factors[product.factors[0]].names
+    cells = np.r_[product.span].reshape(-1, product.cells).T
+    for start in range(0, min(len(levels), MOST_EFFECTS), CURVES_TOGETHER):
+        shown = slice(start, start + CURVES_TOGETHER)
+        with np.errstate(all="ignore"):
+            matrix = _variable_columns(design, variable, axis, x)
+            curves = [_combined(state, columns, matrix) for columns in cells[shown]]
+        name = _label(axis) if alone else variable.name
+        if len(levels) > CURVES_TOGETHER:
+            name += f", levels {start + 1} to {start + len(curves)} of {len(levels)}"
+        estimates, reach = map(np.vstack, zip(*curves))
+        interacts = alone and _interacts(design, axis, [product])
+        yield Effect(
+            name,
+            x,
+            levels[shown],
+            estimates,
+            reach,
+            exposure,
+            interacts,
+            edges,
+            _label(axis),
+        )
+
+
+def surfaces(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Surface]:
+    """Each `te()` as it was fitted, summing to zero over the rows."""
+    design = state.design
+    for product in [p for p in design.products if p.smooth == "te"][:MOST_EFFECTS]:
+        labels, grids, matrix, note = [], [], np.ones((1, 1)), ""
+        for at, variable in enumerate(_margins(product)):
+            axis, x, _, _ = _smooth_axis(design, variable, profiles, GRID)
+            if at == 2:
+                x = x[GRID // 2 :][:1]
+                note = f"at {_label(axis)} = {x[0]:.4g}"
+            labels.append(_label(axis))
+            grids.append(x)
+            with np.errstate(all="ignore"):
+                matrix = np.kron(matrix, _variable_columns(design, variable, axis, x))
+        (smooth,) = (
+            own for own in state.smooths if own.name == product.piece[0][0].name
+        )
+        matrix = matrix[smooth.columns - product.start] - smooth.means[:, None]
+        found = _combined(state, smooth.columns, matrix)
+        maps = (values.reshape(GRID, GRID).T for values in found)
+        yield Surface(smooth.name, (labels[0], labels[1]), *grids[:2], *maps, note)
+
+
 def main_effects(state: State, profiles: Mapping[Expr, Bins]) -> list[Effect]:
     """The effects of the numbers, given the exposure by each, then of the factors."""
-    return [*_number_effects(state, profiles), *_factor_effects(state)]
+    design, effects = state.design, list(_number_effects(state, profiles))
+    varying = [p for p in design.products if p.smooth == "s" and len(p.piece) > 1]
+    for product in varying[:MOST_EFFECTS]:
+        effects += _smooth_effects(state, product, profiles)
+    return [*effects, *_factor_effects(state)]

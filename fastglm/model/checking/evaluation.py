@@ -17,7 +17,7 @@ from fastglm.families import Family
 from fastglm.model.caveats import warn_about_rows
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
-from fastglm.model.checking.effects import number_axes
+from fastglm.model.checking.effects import profile_axes
 from fastglm.model.checking.groups import SumsByValue, listed
 from fastglm.model.checking.measuring import (
     ROUNDING_BITS,
@@ -109,7 +109,7 @@ def evaluate(
     profiles: bool = False,
 ) -> Evaluation:
     """See `Model.evaluate`. With `profiles`, it also sums what effect plots need."""
-    names, axes = _column_names(by), list(number_axes(state.design)) if profiles else []
+    names, axes = _column_names(by), profile_axes(state.design) if profiles else []
     inputs = replace(state.design.layout.inputs, clusters=(), fold_by=None)
     classes = state.classes if state.several else [None]
     with Engine(memory, progress) as engine:

@@ -10,7 +10,7 @@ import pandas as pd
 from fastglm.errors import require
 from fastglm.expressions import Expr
 from fastglm.model.checking.bins import Bins
-from fastglm.model.checking.effects import Effect, main_effects
+from fastglm.model.checking.effects import Effect, Surface, main_effects, surfaces
 from fastglm.model.state import State
 
 if TYPE_CHECKING:
@@ -196,8 +196,43 @@ def _curve(effect: Effect, title: str, label: str, ratio: bool) -> "Figure":
         axes[1].stairs(effect.exposure, effect.edges, fill=True, color=PALE)
         axes[1].set_ylabel("Exposure")
         _count_ticks(axes[1].yaxis)
-    axes[-1].set_xlabel(_text(effect.name))
+    axes[-1].set_xlabel(_text(effect.label or effect.name))
     _legend(figure, handles, effect.classes)
+    return figure
+
+
+def _map(surface: Surface, label: str, ratio: bool) -> "Figure":
+    """A surface in colours that diverge from no effect, beside its uncertainty."""
+    ticker = require("matplotlib.ticker", "report")
+    title = f"{_text(surface.name, 60)} {_text(surface.note)}"
+    figure, axes = _figure(title, 3.5, ncols=2, sharey=True)
+    # Corners without rows may run far out, so the colours span the better-known part.
+    known = surface.reach <= np.nanmedian(surface.reach) * 2
+    most = np.abs(surface.estimates[known]).max(initial=0) or 1.0
+    widest = surface.reach[known].max(initial=0) * 2 or 1.0
+    interval = "95% interval, times or over" if ratio else "95% interval, plus or minus"
+    panels = (
+        (surface.estimates, np.linspace(-most, most, 22), "RdBu_r", "both", label),
+        (surface.reach, np.linspace(0, widest, 13), "Greys", "max", interval),
+    )
+    for axis, (values, levels, colours, extend, name) in zip(axes, panels):
+        axis.grid(visible=False)
+        filled = axis.contourf(
+            surface.x, surface.y, values, levels, cmap=colours, extend=extend
+        )
+        bar = figure.colorbar(filled, location="bottom", aspect=25)
+        ticks = ticker.MaxNLocator(5).tick_values(levels[0], levels[-1])
+        shown = np.exp(np.clip(ticks, -100, 100)) if ratio else ticks
+        # Enough digits to tell neighbouring ticks apart, which then stand at those values.
+        digits = 2 + ratio * max(math.ceil(-math.log10(ticks[1] - ticks[0])) - 1, 0)
+        shown = np.array([float(f"{value:.{digits}g}") for value in shown])
+        ticks = np.log(shown) if ratio else shown
+        inside = (ticks >= levels[0]) & (ticks <= levels[-1])
+        bar.set_ticks(ticks[inside], labels=[f"{value:g}" for value in shown[inside]])
+        bar.ax.tick_params(labelsize=8)
+        bar.set_label(name, fontsize=8.5)
+        axis.set_xlabel(_text(surface.labels[0], 30))
+    axes[0].set_ylabel(_text(surface.labels[1], 30))
     return figure
 
 
@@ -210,6 +245,8 @@ def effects(state: State, profiles: Mapping[Expr, Bins]) -> dict[str, "Figure"]:
             title += " (without its other terms)"
         draw = _levels if isinstance(effect.at, list) else _curve
         figures[effect.name] = draw(effect, title, *_scale(state))
+    for surface in surfaces(state, profiles):
+        figures[surface.name] = _map(surface, *_scale(state))
     return figures
 
 

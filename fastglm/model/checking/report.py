@@ -16,6 +16,7 @@ from fastglm.files import write_whole
 from fastglm.model import tables, thresholds
 from fastglm.model.checking import plots
 from fastglm.model.checking.effects import MOST_EFFECTS
+from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 from fastglm.model.summary import Summary
 from fastglm.version import VERSION
@@ -32,6 +33,8 @@ _LABELS = {
     "rmse": "RMSE",
     "mae": "MAE",
     "auc": "AUC",
+    "edf": "Effective df",
+    "df": "Test df",
     "p_value": "p-value",
     "std_error": "Std. error",
     "ratio": "Actual / expected",
@@ -145,6 +148,7 @@ def write(state: State, results: "Evaluation", path: str | os.PathLike[str]) -> 
         dropped=results.dropped,
         coefficients=coefficients,
         zeros=zeros,
+        smooths=_table(smooth_tests.table(state)),
         lift=_table(results.lift),
         calibration=_table(results.calibration),
         by={name: _table(table) for name, table in results.by.items()},

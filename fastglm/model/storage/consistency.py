@@ -139,7 +139,9 @@ def _check_smooths(state: State) -> None:
         size = len(smooth.columns)
         expect(np.isin(smooth.columns, named).all(), f"{own.name} is out of range")
         _expect_finite(own.name, smooth.gram, size, size)
-        _expect_finite(own.name, np.r_[smooth.edf, smooth.test_df], 2)
+        _expect_finite(
+            own.name, np.r_[smooth.edf, smooth.test_df, smooth.means], size + 2
+        )
         cubic = all(curve.table.shape[2] == 4 for _, curve in own.product.curves)
         ranged = all(curve.fitted_range for _, curve in own.product.curves)
         expect(

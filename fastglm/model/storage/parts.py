@@ -187,6 +187,7 @@ class SavedSmooth(Saved):
     edf: float
     test_df: float
     gram: Floats
+    means: Floats
 
 
 class SavedPenalty(Saved):
