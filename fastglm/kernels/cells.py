@@ -57,11 +57,20 @@ def combine_rows(
 def row_products(
     left: np.ndarray, tall: int, right: np.ndarray, wide: int, out: np.ndarray
 ) -> None:
-    """Each row's Kronecker product of `tall` values on the left and `wide` on the right."""
-    for r in range(len(out)):
-        for i in range(tall):
-            for j in range(wide):
-                out[r, i * wide + j] = left[r, i] * right[r, j]
+    """Each row's Kronecker product of `tall` values on the left and `wide` on the right.
+
+    `out` starts as zeros.
+    """
+    length = out.shape[1]
+    if wide == HALF:
+        for r in range(len(out)):
+            for i in range(tall):
+                add_half(out, r * length + i * HALF, right, r * HALF, left[r, i])
+    else:
+        for r in range(len(out)):
+            for i in range(tall):
+                for j in range(wide):
+                    out[r, i * wide + j] = left[r, i] * right[r, j]
 
 
 @kernel
@@ -123,7 +132,8 @@ def add_outer(
     """Add each row's weighted outer product of its `left` and `right` values to a cell.
 
     The cell is `out[left_cells * stride + right_cells]`. A `left` without rows stands for
-    ones.
+    ones. With a `stride` of zero the product is taken to be symmetric, and may be left
+    incomplete above the diagonal.
     """
     tall, wide = out.shape[1:]
     ones = len(left) == 0
@@ -147,7 +157,8 @@ def add_outer(
             for i in range(tall):
                 w = weights[r] if ones else weights[r] * left[r, i]
                 at = (cell * tall + i) * wide
-                for j in range(0, whole, LANES):
+                needed = wide if stride or ones else i + 1
+                for j in range(0, min(whole, needed), LANES):
                     add_lanes(out, at + j, right, r * wide + j, w)
-                if whole < wide:
+                if whole < needed:
                     add_half(out, at + whole, right, r * wide + whole, w)

@@ -29,6 +29,8 @@ ONES = np.zeros((0, 1))
 _BERNSTEIN_PEAKS = 1, 4 / 27, 4 / 27, 1
 
 Way: TypeAlias = Literal["code", "interval", "columns"]
+# Each row's cell, and its values.
+Entries: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
 class Intervals(NamedTuple):
@@ -74,7 +76,7 @@ class Margin:
         assert self.intervals is not None
         return np.where(self.intervals.bounded[:, None], _BERNSTEIN_PEAKS, [1, 0, 0, 0])
 
-    def entries(self, way: Way, number: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def entries(self, way: Way, number: np.ndarray) -> Entries:
         """The cells and values of some rows. `number` has codes if the margin has values."""
         if way == "code":
             return number, ONES
@@ -182,7 +184,11 @@ class Tensor:
         return out.reshape(-1, last)
 
     def gather_squares(self, form: Form, sums: np.ndarray) -> np.ndarray:
-        """`T' S T` for each level, where `S` has a block `sums[cell]` for each cell."""
+        """`T' S T` for each level, where `S` has a symmetric block for each cell.
+
+        `sums[cell]` holds the lower triangle of that block.
+        """
+        sums = np.where(np.tri(form.values, dtype=bool), sums, sums.transpose(0, 2, 1))
         tables, count = self._tables(form.ways), len(form.ways)
         cells, values, sizes = zip(*(table.shape for table in tables))
         order = [
@@ -208,7 +214,8 @@ class Tabulated:
 
     `numbers` has each margin's codes or floats, `level` each row's level if there are
     factors, and `scale` a number that multiplies the whole row. The `zeroed` columns,
-    counted from the tensor's first, are zero instead.
+    counted from the tensor's first, are zero instead. Products of the same rows can have
+    one `shared` store of their curves' entries.
     """
 
     tensor: Tensor
@@ -216,20 +223,23 @@ class Tabulated:
     level: np.ndarray | None = None
     scale: np.ndarray | None = None
     zeroed: tuple[int, ...] = ()
-    _made: dict[Form, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    shared: dict[tuple[Margin, Way], Entries] = field(default_factory=dict)
+    _made: dict[Form, Entries] = field(default_factory=dict)
 
-    def entries(self, form: Form) -> tuple[np.ndarray, np.ndarray]:
+    def entries(self, form: Form) -> Entries:
         """Each row's cell and its padded values, or `ONES` if its only value is one."""
         if form not in self._made:
             self._made[form] = self._entries(form)
         return self._made[form]
 
-    def _entries(self, form: Form) -> tuple[np.ndarray, np.ndarray]:
+    def _entries(self, form: Form) -> Entries:
         kind = np.uint16 if form.cells < 2**16 else np.uint32
         values, count = (ONES if self.scale is None else self.scale[:, None]), 1
         parts = []
         for margin, way, number in zip(self.tensor.margins, form.ways, self.numbers):
-            own_cells, own = margin.entries(way, number)
+            if (margin, way) not in self.shared:
+                self.shared[margin, way] = margin.entries(way, number)
+            own_cells, own = self.shared[margin, way]
             tall, wide, _ = margin.tables[way].shape
             parts.append((own_cells, tall))
             if values is ONES:

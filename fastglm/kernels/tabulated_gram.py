@@ -17,10 +17,12 @@ import numpy as np
 from fastglm.kernels.block import Block
 from fastglm.kernels.cells import add_counts, add_outer, padded_values
 from fastglm.kernels.lanes import HALF, aligned_zeros, padded
-from fastglm.kernels.tabulated import ONES, Form, Tensor
+from fastglm.kernels.tabulated import ONES, Entries, Form, Tensor
 
 # The entries of one table, which should stay in the L2 cache, and of all a task's tables.
 MOST_ENTRIES, MOST_ENTRIES_IN_ALL = 2**17, 2**20
+# Making a value for a row costs about as much as adding this many to a table.
+_NEW_VALUE_COST = 4
 
 
 class _Side(NamedTuple):
@@ -85,7 +87,7 @@ def _cheapest(
         _, tall, wide = table.shape
         forms = (table.left, table.left_form), (table.right, table.right_form)
         new_values = sum(form.values for side, form in forms if form != at_hand[side])
-        return tall * max(wide, HALF) + new_values, table.size
+        return tall * max(wide, HALF) + _NEW_VALUE_COST * new_values, table.size
 
     return min((table for table in options if table.size <= most), key=cost)
 
@@ -104,7 +106,7 @@ def _sides(block: Block) -> list[_Side]:
     return sides
 
 
-def _entries(block: Block, side: int, form: Form) -> tuple[np.ndarray, np.ndarray]:
+def _entries(block: Block, side: int, form: Form) -> Entries:
     """Each row's cell and values on one of the `_sides`."""
     window, slot = slice(block.start, block.stop), side - len(block.tabulated) - 1
     if side < len(block.tabulated):
@@ -193,7 +195,7 @@ class _Pending:
 
     def add(self, block: Block, weights: np.ndarray) -> None:
         """Add a block's rows."""
-        made: dict[tuple[int, Form], tuple[np.ndarray, np.ndarray]] = {}
+        made: dict[tuple[int, Form], Entries] = {}
         counted: dict[tuple[int, Form], int] = {}
         counts = []
         for at, (table, start) in enumerate(zip(self.tables, self.starts)):
