@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from fastglm import expfam, families
     from fastglm.engine.store.datasets import Dataset, dataset
     from fastglm.fitting.fit import fit
+    from fastglm.fitting.many import fit_many
     from fastglm.fitting.path import fit_path
-    from fastglm.model import Model, load
+    from fastglm.model import Model, Models, load
     from fastglm.model.path import Path
     from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
 
@@ -35,6 +36,7 @@ __all__ = [
     "GroupLasso",
     "Lasso",
     "Model",
+    "Models",
     "Path",
     "Ridge",
     "TransientError",
@@ -42,6 +44,7 @@ __all__ = [
     "expfam",
     "families",
     "fit",
+    "fit_many",
     "fit_path",
     "load",
 ]
@@ -50,8 +53,9 @@ __all__ = [
 _HOMES = {
     "engine.store.datasets": ("Dataset", "dataset"),
     "fitting": ("fit",),
+    "fitting.many": ("fit_many",),
     "fitting.path": ("fit_path",),
-    "model": ("Model", "load"),
+    "model": ("Model", "Models", "load"),
     "model.path": ("Path",),
     "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
 }

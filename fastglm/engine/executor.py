@@ -126,7 +126,7 @@ class Engine:
             for future in futures_in(value)
         )
 
-    def picks(self, kept: Sequence[Any], choice: int) -> TaskInput:
+    def picks(self, kept: Sequence[Any], choice: Any) -> TaskInput:
         """The input that is the list of each kept value's `pick(choice)`.
 
         On a cluster each pick is a task of its own, so that it alone travels.

@@ -38,7 +38,7 @@ class Picks(NamedTuple):
     """Stands for the list of each kept value's `pick(choice)`."""
 
     kept: Sequence[Any]
-    choice: int
+    choice: Any
 
 
 def futures_in(value: Any) -> list[Any]:

@@ -9,7 +9,12 @@ from typing import Any
 from fastglm.engine.budget import divide
 from fastglm.engine.executor import Engine, TaskInput, Together
 from fastglm.sources import Batch, Chunk, Source
-from fastglm.sources.chunks import CHUNKS_PER_THREAD, SelfContained, even_runs
+from fastglm.sources.chunks import (
+    CHUNKS_PER_THREAD,
+    USUAL_CHUNK_ROWS,
+    SelfContained,
+    even_runs,
+)
 
 Combine = Callable[[list[Any]], Any]
 
@@ -94,16 +99,28 @@ class Scan:
         function: Callable[[Iterator[Batch]], Any],
         combine: Combine,
         label: str = "",
+        least_rows: int = 0,
     ) -> Any:
-        """Read once, keeping nothing: `function` gets the batches of each chunk."""
+        """Read once, keeping nothing: `function` gets the batches of each chunk.
+
+        Where chunks can be joined, it gets those of at least `least_rows` rows.
+        """
         self.count_read()
-        inputs = [self._input([chunk]) for chunk in self.source.chunks]
+        runs: list[list[Chunk]] = []
+        rows, joins = math.inf, self._joins_chunks
+        for chunk in self.source.chunks:
+            if rows >= least_rows or not joins:
+                runs.append([])
+                rows = 0
+            runs[-1].append(chunk)
+            rows += chunk.rows or USUAL_CHUNK_ROWS
+        inputs = [self._input(run) for run in runs]
         return self.engine.reduce(partial(_streamed, function), inputs, combine, label)
 
     def runs(self, threads: int = 0) -> list[TaskInput]:
         """The source as a few runs for each of `threads`, by default the engine's."""
         chunks, threads = self.source.chunks, threads or self._threads
-        if any(c.needs is not None or isinstance(c, KeptChunk) for c in chunks):
+        if not self._joins_chunks:
             return [self._input([chunk]) for chunk in chunks]
         sizes = [chunk.rows or 1 for chunk in chunks]
         each = max(CHUNKS_PER_THREAD, -(-sum(sizes) // (MOST_RUN_ROWS * threads)))
@@ -111,6 +128,12 @@ class Scan:
             self._input([chunks[at] for at in run])
             for run in even_runs(sizes, each * threads)
         ]
+
+    @property
+    def _joins_chunks(self) -> bool:
+        """Whether one task can read several chunks."""
+        chunks = self.source.chunks
+        return not any(c.needs is not None or isinstance(c, KeptChunk) for c in chunks)
 
     def _input(self, chunks: Sequence[Chunk]) -> TaskInput:
         first = chunks[0]

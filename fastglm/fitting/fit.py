@@ -16,14 +16,14 @@ from fastglm.fitting.assembly import Assembly
 from fastglm.fitting.checkpoint import Checkpoint
 from fastglm.fitting.driver import solve
 from fastglm.fitting.opening import open_frame
-from fastglm.fitting.options import fit_options, refuse_others
+from fastglm.fitting.options import FitOptions, fit_options, refuse_others
 from fastglm.fitting.problem import Problem, penalty_scale
 from fastglm.fitting.smoothing import with_penalties
 from fastglm.fitting.starting import matched
 from fastglm.model import Model
-from fastglm.solve.covariance import check_kind
+from fastglm.model.state import State
 from fastglm.solve.penalties import Penalty
-from fastglm.sources.places import input_places
+from fastglm.sources.places import Place, input_places
 
 
 def fit(
@@ -104,43 +104,58 @@ def fit(
         weights=weights,
         freq_weights=freq_weights,
         missing=missing,
+        cov=cov,
         cluster=cluster,
         reference=reference,
         penalty=penalty,
         tol=tol,
         max_passes=max_passes,
     )
-    kind = check_kind(cov)
-    if penalty and (kind != "classical" or cluster):
-        raise ArgumentError(
-            "A penalised fit has no standard errors. Remove cov= and cluster=."
-        )
-    if start is not None and not isinstance(start, Model):
-        raise ArgumentError(
-            f"start is an earlier Model, and not a {type(start).__name__}."
-        )
     places = input_places(data)
     if checkpoint is not None:
         check_output(checkpoint, "checkpoint", places)
     with Engine(memory, progress) as engine:
-        frame = open_frame(options, data, engine, kind == "classical")
-        saved = Checkpoint(checkpoint, frame, options)
-        problem = Problem(frame, frame.family, options.rule)
-        if penalty:
-            scale = frame.rows.run(penalty_scale(frame, penalty))
-            function = scale.function(penalty.alpha, frame.survey.weight)
-            problem = replace(problem, penalty=function)
-        problem = with_penalties(problem)
-        first = saved.start("fit")
-        if start and not first:
-            first = matched(start.state, frame.design, frame.family.predictors)
-        remember = None if checkpoint is None else partial(saved.save, "fit")
-        assembly = Assembly(frame, saved, places, {})
-        result = assembly.run(solve(problem, first, remember))
-        (model,) = assembly.models([result], [penalty], kind)
+        state = fit_state(options, data, engine, start_of(start), checkpoint, places)
+    warn(state.warnings)
+    return Model(state)
+
+
+def start_of(start: object) -> State | None:
+    """What the argument `start` holds."""
+    if start is not None and not isinstance(start, Model):
+        raise ArgumentError(
+            f"start is an earlier Model, and not a {type(start).__name__}."
+        )
+    return start.state if start else None
+
+
+def fit_state(
+    options: FitOptions,
+    data: Any,
+    engine: Engine,
+    start: State | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    places: tuple[Place, ...] = (),
+) -> State:
+    """One whole fit, once its arguments are checked. It gives no warning itself."""
+    penalty = options.penalty
+    frame = open_frame(options, data, engine, options.cov == "classical")
+    saved = Checkpoint(checkpoint, frame, options)
+    problem = Problem(frame, frame.family, options.rule)
+    if penalty:
+        scale = frame.rows.run(penalty_scale(frame, penalty))
+        function = scale.function(penalty.alpha, frame.survey.weight)
+        problem = replace(problem, penalty=function)
+    problem = with_penalties(problem)
+    first = saved.start("fit")
+    if start and not first:
+        first = matched(start, frame.design, frame.family.predictors)
+    remember = None if checkpoint is None else partial(saved.save, "fit")
+    assembly = Assembly(frame, saved, places, {})
+    result = assembly.run(solve(problem, first, remember))
+    (model,) = assembly.models([result], [penalty], options.cov)
     saved.finish()
-    warn(model.warnings)
-    return model
+    return model.state
 
 
 def warn(notes: Sequence[str]) -> None:

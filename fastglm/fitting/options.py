@@ -11,6 +11,7 @@ from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
 from fastglm.families import Family, resolve
+from fastglm.solve.covariance import check_kind
 from fastglm.solve.penalties import Penalty
 from fastglm.solve.steps import StoppingRule
 from fastglm.sources import column_names
@@ -62,6 +63,7 @@ class FitOptions:
     penalty: Penalty | None
     tol: float
     max_passes: int | None
+    cov: str = "classical"
 
     @property
     def rule(self) -> StoppingRule:
@@ -102,13 +104,18 @@ def fit_options(
     weights: str | None = None,
     freq_weights: str | None = None,
     missing: str = "drop",
+    cov: str = "classical",
     cluster: str | Sequence[str] | None = None,
     reference: str = "first",
     penalty: Penalty | None = None,
     tol: float = 1e-4,
     max_passes: int | None = None,
+    aside: Sequence[str] = (),
 ) -> FitOptions:
-    """Parse and check the arguments that `fit` and `fit_path` share."""
+    """Parse and check the arguments that `fit` and `fit_path` share.
+
+    A `.` in the formula does not stand for the columns set `aside`.
+    """
     if not isinstance(formula, str):
         raise FormulaError(
             "The formula comes first, as text: fastglm.fit('y ~ x + z', data)."
@@ -129,6 +136,11 @@ def fit_options(
             "ElasticNet(alpha, l1_ratio) or "
             f"GroupLasso(alpha), and not {penalty!r}."
         )
+    kind = check_kind(cov)
+    if penalty and (kind != "classical" or cluster):
+        raise ArgumentError(
+            "A penalised fit has no standard errors. Remove cov= and cluster=."
+        )
     resolved = resolve(family, link)
     prior = named_expression("weights", weights, data)
     counts = named_expression("freq_weights", freq_weights, data)
@@ -137,7 +149,7 @@ def fit_options(
     if needs_columns(formula):
         names = column_names(data, index=False)
         used = [name for v in (prior, counts) if v for name in columns(v.expr)]
-        taken = set(spellings(used, names, "The data").values())
+        taken = set(spellings([*used, *aside], names, "The data").values())
         available = tuple(name for name in names if name not in taken)
     parsed = parse_formula(formula, available)
     if parsed.absorbed and (penalty or resolved.columns[1] > 2):
@@ -158,4 +170,5 @@ def fit_options(
         penalty,
         float(tol),
         max_passes,
+        kind,
     )

@@ -2,7 +2,8 @@
 
 One `Counter` holds them all, so that batches add up. Beside the totals `rows`, `missing`,
 `unseen`, `undetermined` and `outside`, it has a count for each cause of the last three.
-The undetermined rows are among the `unseen`.
+The undetermined rows are among the `unseen`, as are the `unmodelled`, whose group has no
+model.
 """
 
 import warnings
@@ -55,13 +56,18 @@ def warn_about_rows(counts: Counter[str], unseen: str, stacklevel: int = 4) -> N
 
 def _warnings(counts: Counter[str], unseen: str) -> Iterator[str]:
     refused = unseen == "nan"
-    if count := counts["unseen"] - counts["undetermined"]:
+    if count := counts["unseen"] - counts["undetermined"] - counts["unmodelled"]:
         outcome = (
             "no prediction" if refused else "no effect from it beyond the reference's"
         )
         yield (
             f"{count:,} of {counts['rows']:,} rows have a level that the fit did not see "
             f"({_causes(counts, 'unseen')}), and get {outcome}."
+        )
+    if count := counts["unmodelled"]:
+        yield (
+            f"{count:,} of {counts['rows']:,} rows are in a group that has no model, and "
+            "get no prediction."
         )
     if count := counts["undetermined"]:
         outcome = (

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fastglm.model.checking.evaluation import Evaluation
+    from fastglm.model.inference.linear_hypotheses import WaldTest
     from fastglm.model.summary import Summary
+    from fastglm.solve.penalties import Penalty
 
 # Attributes of other libraries' results, and ours.
 _HABITS = {
@@ -86,6 +88,11 @@ class Model:
     def classes(self) -> list[Any]:
         """The classes of a binomial, multinomial, ordinal or Dirichlet response, in order."""
         return list(self.state.classes)
+
+    @property
+    def penalty(self) -> "Penalty | None":
+        """The penalty of the fit, with its `alpha`, or None."""
+        return self.state.penalty
 
     # Estimates
 
@@ -243,6 +250,16 @@ class Model:
 
         return hypotheses.term_tests(self.state)
 
+    def wald(self, *hypotheses: str, level: float = 0.95) -> "WaldTest":
+        """Test linear hypotheses about the coefficients, such as ``"x + `g[T.b]` = 0"``.
+
+        The result has the joint `statistic`, `df` and `p_value`, as `term_tests` has, and
+        a `table` of each left side less its right.
+        """
+        from fastglm.model.inference import linear_hypotheses
+
+        return linear_hypotheses.wald(self.state, hypotheses, level)
+
     def lr_test(self, other: "Model", *, assume_nested: bool = False) -> "pd.Series":
         """The likelihood-ratio test against a nested model, fitted to the same rows.
 
@@ -298,6 +315,7 @@ class Model:
             `"response"` for the mean, `"link"` for the linear predictor, or `"class"`:
             an array. `"terms"` gives a DataFrame with the `Intercept`, each term and the
             `offset`, which add up to the linear predictor.
+            `"pearson"` and `"deviance"` give residuals, and need the response too.
         unseen
             For a level that the fit did not see, or a row whose prediction it does not
             determine: `"error"`, `"nan"` or `"reference"`.
@@ -306,7 +324,7 @@ class Model:
         memory
             The budget for reading, as in `fit`. The result is held in memory besides.
         """
-        if choose("kind", kind, ("response", "link", "class", "terms")) == "terms":
+        if choose("kind", kind, (*scoring.KINDS, "terms")) == "terms":
             from fastglm.model import contributions
 
             return contributions.predict_terms(self.state, data, unseen, offset, memory)
@@ -351,15 +369,12 @@ class Model:
         from fastglm.model.output import writing
 
         return writing.predict_to(
-            self.state,
+            writing.OneModel(self.state, kind, unseen, offset),
             data,
             out,
             keep,
             name,
             overwrite,
-            kind,
-            unseen,
-            offset,
             storage_options,
             memory,
             progress,
@@ -420,34 +435,18 @@ class Model:
         return plots.effects(self.state, results.profiles)
 
     def to_sql(
-        self, dialect: str = "duckdb", unseen: str = "error"
+        self, dialect: str = "duckdb", unseen: str = "error", offset: bool = True
     ) -> str | dict[Any, str]:
-        """An SQL expression for the prediction, or one for each class."""
+        """An SQL expression for the prediction, or one for each class.
+
+        Without the `offset` it is the rate, and uses none of the offset's columns.
+        """
         from fastglm.model.output import sql
 
-        return sql.to_sql(self.state, dialect, unseen)
+        return sql.to_sql(self.state, dialect, unseen, offset)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as JSON, whole or not at all. `fastglm.load` reads it."""
         from fastglm.model.storage import saving
 
         saving.save(self.state, path)
-
-
-def load(path: str | os.PathLike[str]) -> Model:
-    """Read a model that `Model.save` wrote. Nothing in the file is executed.
-
-    A damaged file, or one in a later format, is a `DataError`.
-
-    Examples
-    --------
-    >>> import fastglm, pandas as pd, tempfile
-    >>> data = pd.DataFrame({"y": [1.0, 3.0, 2.0, 6.0], "x": [0, 1, 2, 3]})
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     fastglm.fit("y ~ x", data).save(f"{folder}/model.json")
-    ...     load(f"{folder}/model.json").predict(data).round(1)
-    array([0.9, 2.3, 3.7, 5.1])
-    """
-    from fastglm.model.storage import saving
-
-    return Model(saving.load(path))

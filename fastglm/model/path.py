@@ -71,6 +71,18 @@ class Path:
         return self.models[int(np.argmin(self.cv_deviance))]
 
     @property
+    def best_1se(self) -> Model | None:
+        """The most penalised model whose `cv_deviance` is within a standard error of the
+        least, as glmnet's `lambda.1se`; None without cross-validation.
+        """
+        best = self.best
+        if best is None or self.cv_deviance is None or self.cv_error is None:
+            return None
+        at, deviances = self.models.index(best), self.cv_deviance.to_numpy()
+        near = deviances <= deviances[at] + self.cv_error.iloc[at]
+        return self.models[int(np.argmax(np.where(near, self.alphas, -np.inf)))]
+
+    @property
     def passes(self) -> int:
         """The sweeps over all the rows, after the survey."""
         return self.models[-1].passes

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastglm.design.grouping import Grouping
 from fastglm.design.layout import Inputs, VariableLayout
 from fastglm.design.matrix import Design
 from fastglm.design.reading import Reading, read
@@ -18,11 +19,13 @@ from fastglm.errors import ArgumentError, DataError, choose
 from fastglm.expressions import columns, kind_of, unparse
 from fastglm.kernels.block import Block, product
 from fastglm.model.caveats import count_rows, warn_about_rows
+from fastglm.model.residuals import RESIDUALS, residual_inputs, residuals
 from fastglm.model.state import State
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import view_rows
 from fastglm.sources import Batch, Source, open_source
 
+KINDS = ("response", "link", "class", *RESIDUALS)
 UNSEEN = ("error", "nan", "reference")
 _ADVICE = "Use unseen='nan' or unseen='reference'."
 # A value this near the end of a fitted range, as a share of it, is off by rounding.
@@ -114,6 +117,8 @@ class Scorer:
             if (at := effect.factors[0]) in unknown:
                 finite = np.isfinite(self.predictor.coefficients[0, effect.span])
                 codes[at, unknown[at]] = np.argmax(finite)
+                if effect.numbers:  # with slopes, that level stands in whole
+                    del unknown[at]
         return matched._replace(unknown=unknown)
 
     def _with_undetermined(
@@ -184,6 +189,11 @@ class Scorer:
         family = self.predictor.family.fitted(self.predictor.auxiliary)
         return family.mean(self.eta(rows, block))
 
+    def residual(self, rows: Rows, block: Block, kind: str) -> np.ndarray:
+        """The Pearson or deviance residuals, of rows that were read with their response."""
+        family = self.predictor.family.fitted(self.predictor.auxiliary)
+        return residuals(kind, family, self.layout, rows, self.eta(rows, block))
+
     def score(
         self, batch: Batch, function: Callable[[Rows, Block], np.ndarray], size: int
     ) -> tuple[np.ndarray, Counter[str]]:
@@ -211,15 +221,31 @@ def open_scorer(
 
     The batches also hold the columns in `more`, and keep those in `verbatim`.
     """
+    inputs = inputs or Inputs(state.design.formula)
+    source = open_for(state, data, engine, inputs, more, verbatim)
+    return scorer_of(state, source, inputs, choose("unseen", unseen, UNSEEN)), source
+
+
+def open_for(
+    state: State,
+    data: Any,
+    engine: Engine,
+    inputs: Inputs,
+    more: tuple[str, ...] = (),
+    verbatim: tuple[str, ...] = (),
+    grouping: Grouping | None = None,
+) -> Source:
+    """The source of `open_scorer`, which also has the keys of any `grouping`."""
     design, fitted = state.design, state.design.layout
-    inputs = inputs or Inputs(design.formula)
+    by = grouping or Grouping.of(())
+    labels = by.label_columns.union(more).difference(inputs.columns)
     source = open_source(
         data,
-        tuple(dict.fromkeys((*inputs.columns, *more))),
+        tuple(dict.fromkeys((*inputs.columns, *more, *by.columns))),
         threads=engine.threads,
-        kinds=fitted.kinds,
-        zones=state.zones,
-        labels=inputs.label_columns | set(more).difference(inputs.columns),
+        kinds={**by.kinds, **fitted.kinds},
+        zones={**by.zones, **state.zones},
+        labels=inputs.label_columns | labels,
         verbatim=verbatim,
     )
     for name in set(inputs.columns) & set(fitted.kinds):
@@ -229,12 +255,23 @@ def open_scorer(
                 f"{name} held {then} in the fit, but holds {now} in {source.name}. "
                 "Convert it, so that values match."
             )
+    return source
+
+
+def scorer_of(state: State, source: Source, inputs: Inputs, unseen: str) -> Scorer:
+    """A model's scorer for the batches of a source."""
+    design, fitted, null_space = state.design, state.design.layout, state.null_space
     layout = VariableLayout(inputs, {**source.kinds, **fitted.kinds}, fitted.breaks)
-    unseen, null_space = choose("unseen", unseen, UNSEEN), state.null_space
-    scorer = Scorer(
+    return Scorer(
         design, state.predictor, layout, unseen, null_space, state.null_space_terms
     )
-    return scorer, source
+
+
+def inputs_for(state: State, kind: str, offset: bool) -> Inputs:
+    """What a prediction of this kind reads."""
+    if kind in RESIDUALS:
+        return residual_inputs(state.design.layout.inputs, state.family, kind, offset)
+    return Inputs(state.design.formula, with_offset=offset)
 
 
 def _broad(kind: str) -> str:
@@ -270,9 +307,10 @@ def gather_scores(
     unseen: str,
     offset: bool,
     memory: int | str | None = None,
+    kind: str = "response",
 ) -> np.ndarray:
     """The `size` rows of `function`, with a column for each row of the data, in order."""
-    inputs = Inputs(state.design.formula, with_offset=offset)
+    inputs = inputs_for(state, kind, offset)
     with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs)
         job = partial(_scores, scorer, function, size)
@@ -302,7 +340,10 @@ def predict(
 ) -> np.ndarray:
     """See `Model.predict`."""
     family = state.predictor.family
-    if choose("kind", kind, ("response", "link", "class")) != "class":
+    if choose("kind", kind, KINDS) in RESIDUALS:
+        residual = partial(Scorer.residual, kind=kind)
+        return gather_scores(state, data, residual, 1, unseen, offset, memory, kind)[0]
+    if kind != "class":
         size = (
             len(state.classes)
             if state.several and kind == "response"
@@ -317,9 +358,12 @@ def predict(
             f"A {family.name} model has no classes. Use kind='response'."
         )
     (best,) = gather_scores(state, data, likeliest, 1, unseen, offset, memory)
+    return class_labels(state.classes, best)
+
+
+def class_labels(classes: list[Any], best: np.ndarray) -> np.ndarray:
+    """The classes at these places; NaN where there is none."""
     lacking = np.isnan(best)
-    plain = not lacking.any() and not isinstance(state.classes[0], str)
-    labels = (
-        np.array(state.classes) if plain else np.array([*state.classes, np.nan], object)
-    )
+    plain = not lacking.any() and not isinstance(classes[0], str)
+    labels = np.array(classes) if plain else np.array([*classes, np.nan], object)
     return labels[np.where(lacking, -1, best).astype(int)]

@@ -1,7 +1,7 @@
 """The types that the rest of fastglm sees of any input."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple, Protocol, Self
@@ -16,6 +16,8 @@ LONE_CHUNK_ROWS = 50_000
 CHUNKS_PER_THREAD = 4
 USUAL_CHUNK_ROWS = 1_000_000
 MOST_CHUNKS = 4_096
+# A row's id is its file's number, followed by this many bits of its position.
+_POSITION_BITS = 40
 
 
 class Span(NamedTuple):
@@ -42,7 +44,7 @@ class Batch:
 
     def ids(self) -> npt.NDArray[np.int64]:
         """For each row, (its file's number << 40) + its position in that file."""
-        firsts = [((s.number << 40) + s.start, s.rows) for s in self.spans]
+        firsts = [((s.number << _POSITION_BITS) + s.start, s.rows) for s in self.spans]
         runs = [np.arange(first, first + n, dtype=np.int64) for first, n in firsts]
         ids = runs[0] if len(runs) == 1 else np.concatenate(runs)
         return ids if self.positions is None else ids[self.positions]
@@ -54,6 +56,46 @@ class Batch:
         index = bisect_right(starts, position) - 1
         span = self.spans[index]
         return f"{span.name}, row {span.start + position - starts[index] + 1}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumberedBatch(Batch):
+    """Rows gathered from anywhere in a source, each with its id. `files` are by number."""
+
+    row_ids: npt.NDArray[np.int64]
+    files: Mapping[int, str]
+
+    @classmethod
+    def of(
+        cls, table: pa.RecordBatch, ids: npt.NDArray[np.int64], files: Mapping[int, str]
+    ) -> Self:
+        """The batch of these rows, which copies no column."""
+        table = without_unused_labels(table)
+        return cls(table, table.select([]), (), row_ids=ids, files=files)
+
+    def ids(self) -> npt.NDArray[np.int64]:
+        """The ids that the rows had in their source."""
+        return self.row_ids
+
+    def locate(self, row: int) -> str:
+        """A row's file and its number there, counted from 1, for a message."""
+        number, position = divmod(int(self.row_ids[row]), 2**_POSITION_BITS)
+        return f"{self.files[number]}, row {position + 1}"
+
+
+def without_unused_labels(table: pa.RecordBatch) -> pa.RecordBatch:
+    """The rows with no dictionary longer than they are, so that their cost is their own."""
+    for at, array in enumerate(table.columns):
+        if pa.types.is_dictionary(array.type) and len(array.dictionary) > len(array):
+            used = array.indices.dictionary_encode()
+            own = pa.DictionaryArray.from_arrays(
+                used.indices.cast(array.type.index_type),
+                array.dictionary.take(used.dictionary),
+                ordered=array.type.ordered,
+                safe=False,
+            )
+            table = table.set_column(at, table.schema.field(at), own)
+    return table
 
 
 class Chunk(Protocol):

@@ -25,10 +25,12 @@ Branches = Iterator[tuple[str, str]]
 TOO_LARGE = 1e150
 
 
-def to_sql(state: State, dialect: str, unseen: str) -> str | dict[Any, str]:
+def to_sql(
+    state: State, dialect: str, unseen: str, offset: bool = True
+) -> str | dict[Any, str]:
     """See `Model.to_sql`."""
     sql = Dialect(dialect, state.design.layout.kinds, state.zones)
-    printer = _Printer(state, sql, choose("unseen", unseen, UNSEEN))
+    printer = _Printer(state, sql, choose("unseen", unseen, UNSEEN), offset)
     guards = [*printer.missing(), *printer.refused(), *printer.undetermined()]
     predictors = SqlPredictors(
         printer.linear,
@@ -53,13 +55,20 @@ def select_list(expressions: Mapping[Any, str], dialect: str) -> str:
 class _Printer:
     """A design's variables, their checks, and linear functions of its columns."""
 
-    def __init__(self, state: State, sql: Dialect, unseen: str) -> None:
+    def __init__(self, state: State, sql: Dialect, unseen: str, offset: bool) -> None:
         self.sql, self._unseen, self._basis = sql, unseen, state.predictor.basis
         self._state, self._design = state, state.design
         layout, factors = state.design.layout, state.design.factors
         self.zero = sql.number(0)
+        # By absorbed factor with slopes, the first level that has an estimate.
+        self._stand_ins = {
+            p.factors[0]: int(np.argmax(np.isfinite(state.plain[0, p.span])))
+            for p in state.design.absorbed
+            if p.numbers
+        }
         self._numbers = [number(v.expr, layout, sql) for v in layout.measures.values()]
-        self.offsets = [number(v.expr, layout, sql) for v in layout.inputs.offsets]
+        offsets = layout.inputs.offsets if offset else ()
+        self.offsets = [number(v.expr, layout, sql) for v in offsets]
         self.factors: list[Bands | Levels] = [
             Bands(factor, layout, sql) if factor.breaks else Levels(factor, layout, sql)
             for factor in factors[: len(factors) - layout.labelled]
@@ -109,7 +118,7 @@ class _Printer:
                 tests.append(
                     f"{self.factors[effect.factors[0]].lookup(marks, '0')} = 1"
                 )
-        return tests
+        return list(dict.fromkeys(tests))
 
     def linear(self, working: np.ndarray) -> str:
         """The columns times their working coefficients, as an operand."""
@@ -153,6 +162,8 @@ class _Printer:
             default = values[-1]
         elif self._unseen == "reference" and self._design.has_reference(index):
             default = values[factor.reference]
+        elif self._unseen == "reference" and index in self._stand_ins:
+            default = values[self._stand_ins[index]]
         return levels.lookup(values, default)
 
     def _curves(self, curves: tuple[tuple[int, Curve], ...], b: np.ndarray) -> str:

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fastglm.design.layout import Inputs
 from fastglm.engine import Engine, Scan
 from fastglm.errors import ArgumentError, choose
 from fastglm.expressions.arrays import wrap
 from fastglm.model import caveats, scoring
 from fastglm.model.output.destination import Destination
+from fastglm.model.residuals import RESIDUALS
 from fastglm.model.scoring import Scorer
 from fastglm.model.state import State
-from fastglm.sources import Batch, Dataset, dataset
+from fastglm.sources import Batch, Dataset, Source, dataset
 
 # Small batches are joined into row groups of this size.
 GROUP_BYTES = 4 * 2**20
@@ -33,7 +33,7 @@ class _Written(NamedTuple):
     counts: Counter[str]
 
 
-class _Output(NamedTuple):
+class Output(NamedTuple):
     """The predicted columns. With `labels`, `function` gives places among those."""
 
     function: Callable[..., np.ndarray]
@@ -41,6 +41,7 @@ class _Output(NamedTuple):
     labels: pa.Array | None = None
 
     def array(self, scores: np.ndarray) -> pa.Array:
+        """One column's scores, with null for NaN."""
         lacking = np.isnan(scores)
         known = ~lacking if lacking.any() else None
         if self.labels is None:
@@ -48,31 +49,102 @@ class _Output(NamedTuple):
         return self.labels.take(wrap(np.nan_to_num(scores).astype(np.int32), known))
 
 
-def _output(state: State, kind: str, name: str) -> _Output:
+def output_of(state: State, kind: str, name: str) -> Output:
+    """The columns of a model's predictions of this kind."""
     design, family = state.design, state.predictor.family
     response = design.factors[-1] if design.layout.labelled else None
-    if choose("kind", kind, ("response", "link", "class")) == "class":
+    if choose("kind", kind, scoring.KINDS) in RESIDUALS:
+        return Output(partial(Scorer.residual, kind=kind), [name])
+    if kind == "class":
         if not state.classes:
             raise ArgumentError(
                 f"A {family.name} model has no classes. Use kind='response'."
             )
         labels = response.labels if response else pa.array(state.classes)
-        return _Output(scoring.likeliest, [name], labels)
+        return Output(scoring.likeliest, [name], labels)
     names = [name]
     if state.several:
         names = [f"{name}_{c}" for c in (response.names if response else state.classes)]
     if kind == "link":
         by_class = names[-family.predictors :]
-        return _Output(Scorer.link, by_class if state.by_class else [name])
-    return _Output(Scorer.mean, names)
+        return Output(Scorer.link, by_class if state.by_class else [name])
+    return Output(Scorer.mean, names)
+
+
+class Scored(NamedTuple):
+    """A batch with its scores, a row for each column, and the counts of `caveats`."""
+
+    batch: Batch
+    scores: np.ndarray
+    counts: Counter[str]
+
+
+class BatchScorer(Protocol):
+    """Scores batches in any process, and would have `least_rows` rows at a time."""
+
+    @property
+    def least_rows(self) -> int: ...
+
+    def __call__(self, batches: Iterator[Batch]) -> Iterator[Scored]: ...
+
+
+class Predictions(Protocol):
+    """What is to be predicted: by one model, or by a model for each group."""
+
+    @property
+    def unseen(self) -> str: ...
+
+    def output(self, name: str) -> Output: ...
+
+    def open(
+        self, data: Any, engine: Engine, verbatim: tuple[str, ...]
+    ) -> tuple[BatchScorer, Source]: ...
+
+
+@dataclass(frozen=True)
+class _OneScorer:
+    scorer: Scorer
+    output: Output
+    least_rows = 0
+
+    def __call__(self, batches: Iterator[Batch]) -> Iterator[Scored]:
+        function, size = (
+            partial(self.output.function, self.scorer),
+            len(self.output.names),
+        )
+        for batch in batches:
+            yield Scored(batch, *self.scorer.score(batch, function, size))
+
+
+class OneModel(NamedTuple):
+    """The `Predictions` of one model."""
+
+    state: State
+    kind: str
+    unseen: str
+    offset: bool
+
+    def output(self, name: str) -> Output:
+        """The columns that are predicted."""
+        return output_of(self.state, self.kind, name)
+
+    def open(
+        self, data: Any, engine: Engine, verbatim: tuple[str, ...]
+    ) -> tuple[BatchScorer, Source]:
+        """Open data for the predictors, and for the columns to copy."""
+        inputs = scoring.inputs_for(self.state, self.kind, self.offset)
+        scorer, source = scoring.open_scorer(
+            self.state, data, engine, self.unseen, inputs, verbatim=verbatim
+        )
+        return _OneScorer(scorer, self.output("")), source
 
 
 @dataclass(frozen=True)
 class _Writer:
     """The task: one chunk's batches to hidden files."""
 
-    scorer: Scorer
-    output: _Output
+    scorer: BatchScorer
+    output: Output
     kept: pa.Schema
     destination: Destination
 
@@ -90,10 +162,8 @@ class _Writer:
         self, batches: Iterator[Batch], counts: Counter[str]
     ) -> Iterator[pa.Table]:
         output, schema = self.output, self.schema
-        function = partial(output.function, self.scorer)
         waiting, size = [], 0
-        for batch in batches:
-            scores, found = self.scorer.score(batch, function, len(output.names))
+        for batch, scores, found in self.scorer(batches):
             counts.update(found)
             arrays = [*batch.kept.columns, *map(output.array, scores)]
             waiting.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
@@ -145,15 +215,12 @@ def _inherited(data: Dataset, out: str) -> dict[str, Any]:
 
 
 def predict_to(
-    state: State,
+    predictions: Predictions,
     data: Any,
     out: str | os.PathLike[str],
     keep: Sequence[str],
     name: str,
     overwrite: bool,
-    kind: str,
-    unseen: str,
-    offset: bool,
     storage_options: dict[str, Any] | None,
     memory: int | str | None,
     progress: bool | None,
@@ -168,7 +235,7 @@ def predict_to(
         )
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"name is the prediction's column, and not {name!r:.80}.")
-    data, output = dataset(data), _output(state, kind, name)
+    data, output = dataset(data), predictions.output(name)
     kept = _kept_names(list(keep) if isinstance(keep, Iterator) else keep, output.names)
     if storage_options is None:
         storage_options = _inherited(data.origin, folder)
@@ -176,16 +243,15 @@ def predict_to(
     destination.refuse_read_by(data)
     destination.recover()
     destination.check()
-    inputs = Inputs(state.design.formula, with_offset=offset)
     with Engine(memory, progress) as engine:
-        scorer, source = scoring.open_scorer(
-            state, data, engine, unseen, inputs, verbatim=kept
-        )
+        scorer, source = predictions.open(data, engine, kept)
         destination.refuse_holding(source.paths)
         writer = _Writer(scorer, output, source.kept_schema, destination)
         with destination.staging():
-            drafts, counts = Scan(engine, source).stream(writer, _joined, "Predicting")
+            drafts, counts = Scan(engine, source).stream(
+                writer, _joined, "Predicting", scorer.least_rows
+            )
             # First, since a warning may have been made an error.
-            caveats.warn_about_rows(counts, unseen)
+            caveats.warn_about_rows(counts, predictions.unseen)
             destination.publish(drafts or [writer.part(iter(()))])
     return caveats.totals(counts)

@@ -9,14 +9,16 @@ import msgspec
 
 from fastglm.errors import ArgumentError, DataError, Error
 from fastglm.files import check_output, write_whole
+from fastglm.model.collection import Collection
 from fastglm.model.state import State
+from fastglm.model.storage.collections import read_collection, write_collection
 from fastglm.model.storage.consistency import expect
 from fastglm.model.storage.migration import FORMAT_VERSION, migrate
 from fastglm.model.storage.schema import read_state, write_state
 from fastglm.sources import public_name
 from fastglm.version import VERSION
 
-FORMAT = "fastglm.model"
+FORMAT, COLLECTION_FORMAT = "fastglm.model", "fastglm.models"
 # What fields that are wrong, or do not agree, can raise as they are put together.
 _FAULTS = (
     *(Error, ValueError, TypeError, LookupError, AttributeError),
@@ -24,17 +26,20 @@ _FAULTS = (
 )
 
 
-def save(state: State, path: str | os.PathLike[str]) -> None:
-    """See `Model.save`."""
-    check_output(path, "model", state.input_places or None)
+def save(saved: State | Collection, path: str | os.PathLike[str]) -> None:
+    """See `Model.save` and `Models.save`."""
+    check_output(path, "model", saved.input_places or None)
     file = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": VERSION}
-    file |= write_state(state)
+    if isinstance(saved, State):
+        file |= write_state(saved)
+    else:
+        file |= {"format": COLLECTION_FORMAT} | write_collection(saved)
     file["checksum"] = checksum(file)
     lines = (f'"{key}": {json.dumps(value)}' for key, value in file.items())
     write_whole(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def load(path: str | os.PathLike[str]) -> State:
+def load(path: str | os.PathLike[str]) -> State | Collection:
     """See `fastglm.load`."""
     name = _local(path)
     file = _document(name)
@@ -48,7 +53,9 @@ def load(path: str | os.PathLike[str]) -> State:
         )
     try:
         expect(file.pop("checksum") == checksum(file), "its checksum does not match")
-        del file["format"], file["version"], file["written_by"]
+        del file["version"], file["written_by"]
+        if file.pop("format") == COLLECTION_FORMAT:
+            return read_collection(file, version)
         migrate(file, version)
         return read_state(file)
     except _FAULTS as error:
@@ -89,7 +96,10 @@ def _document(name: str) -> dict[str, Any]:
         raise DataError(f"Cannot read the model {name}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise _damaged(name, f"it is not whole JSON ({error})") from error
-    if not isinstance(file, dict) or file.get("format") != FORMAT:
+    if not isinstance(file, dict) or file.get("format") not in (
+        FORMAT,
+        COLLECTION_FORMAT,
+    ):
         raise DataError(
             f"{name} is not a fastglm model, or is damaged. Give a file written by "
             "Model.save or fastglm fit --out."
