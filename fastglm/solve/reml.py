@@ -40,8 +40,13 @@ _ROUNDING = 1e-14
 # The least curvature of the criterion in any direction, once each logarithm's own is 1.
 _LEAST_CURVATURE = 1e-7
 _MOST_STEPS, _MOST_HALVINGS = 100, 12
+# The criterion may have several optima. So that the one found does not depend on the path
+# to the final weights, a search starts afresh if the diagonal of `H` has changed by more
+# than this share since the last that did. Otherwise it goes on from the last parameters.
+_SAME_WEIGHTS = 0.05
 # The working weights depend on the parameters in turn, so the two can chase each other in
-# a cycle. After this many updates, each swing back halves the moves that follow.
+# a cycle. After this many updates, no search starts afresh, and each swing back halves
+# the moves that follow.
 _UNDAMPED_UPDATES = 8
 
 
@@ -285,6 +290,7 @@ class Smoothing:
     parameters: np.ndarray = field(init=False)
     at_boundary: np.ndarray = field(init=False)
     _updates: int = field(default=0, init=False)
+    _fresh_diagonal: np.ndarray | None = field(default=None, init=False)
     _last_move: np.ndarray = field(init=False)
     _share: float = field(default=1.0, init=False)
 
@@ -303,7 +309,9 @@ class Smoothing:
         criterion = Criterion(model, self.penalties, self.rows, self.dispersion)
         start, highest = criterion.landmarks()
         lowest = start - _DEEPEST
-        if self._updates:
+        if self._starts_afresh(model.diagonal):
+            self._fresh_diagonal = model.diagonal
+        else:
             start = np.clip(np.log(self.parameters), lowest, highest)
             start[self.at_boundary] = highest[self.at_boundary]
         best = minimise(criterion, start, lowest, highest)
@@ -315,3 +323,9 @@ class Smoothing:
         self._updates, self._last_move = self._updates + 1, move
         self.parameters, self.at_boundary = np.exp(best.logs), best.logs >= highest
         return best.fit
+
+    def _starts_afresh(self, diagonal: np.ndarray) -> bool:
+        if (before := self._fresh_diagonal) is None:
+            return True
+        changed = (np.abs(diagonal - before) > _SAME_WEIGHTS * before).any()
+        return bool(changed) and self._updates < _UNDAMPED_UPDATES
