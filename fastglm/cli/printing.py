@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _MEASURES = (
     *("nobs", "df_resid", "deviance", "null_deviance", "loglik", "aic", "bic"),
+    *("r2", "r2_within"),
     *("dispersion", "aliased", "separated", "dropped", "warnings", "passes", "reads"),
 )
 
@@ -66,6 +67,7 @@ def print_model(model: "Model", as_json: bool) -> None:
                 table if state.by_class else table.rename_axis("column")
             ),
             "thresholds": _records(model.thresholds.rename_axis("threshold")),
+            "first_stage": _records(model.first_stage),
             **{name: getattr(model, name) for name in _MEASURES},
         }
     )

@@ -20,9 +20,14 @@ _Part: TypeAlias = tuple[int, int]
 
 
 def codings(
-    terms: Sequence[Term], intercept: bool, factors: frozenset[str]
+    terms: Sequence[Term],
+    intercept: bool,
+    factors: frozenset[str],
+    instruments: Sequence[Term] = (),
 ) -> list[list[Piece]]:
     """The pieces of each term. ``factors`` names the variables that span an intercept.
+
+    What the ``instruments`` among the terms span does not count for the later terms.
 
     Examples
     --------
@@ -32,10 +37,14 @@ def codings(
     [[('b', True)], [('a', True), ('b', False)]]
     """
     spanned: set[frozenset[str]] = {frozenset()} if intercept else set()
-    return [
-        [_piece(term, part) for part in _merged(_new_parts(term, factors, spanned))]
-        for term in terms
-    ]
+    names, in_first_stage, pieces = {term.name for term in instruments}, None, []
+    for term in terms:
+        earlier = spanned
+        if term.name in names:
+            earlier = in_first_stage = in_first_stage or set(spanned)
+        parts = _merged(_new_parts(term, factors, earlier))
+        pieces.append([_piece(term, part) for part in parts])
+    return pieces
 
 
 def _new_parts(

@@ -43,7 +43,7 @@ class Term:
         """The term of these variables."""
         is_smooth = variables[0].transform in SMOOTHS
         named = variables[:1] if is_smooth else variables
-        return cls(":".join(variable.name for variable in named), variables)
+        return cls(":".join(v.name for v in named if not v.second), variables)
 
     @property
     def smooth(self) -> str | None:
@@ -82,7 +82,10 @@ class RandomEffect:
 
 @dataclass(frozen=True)
 class Formula:
-    """A parsed formula. Its terms are in order of degree, then as written."""
+    """A parsed formula. Its terms are in order of degree, then as written.
+
+    The last few terms are the `endogenous` ones, in such an order of their own.
+    """
 
     text: str
     response: tuple[Variable, ...]  # One, or the arguments of cbind().
@@ -91,6 +94,8 @@ class Formula:
     offsets: tuple[Variable, ...]
     absorbed: tuple[Key, ...]
     random: tuple[RandomEffect, ...] = ()
+    endogenous: int = 0
+    instruments: tuple[Term, ...] = ()
 
     @property
     def absorbs_intercept(self) -> bool:
@@ -188,7 +193,7 @@ def _require_text(text: object) -> None:
 
 @functools.lru_cache(maxsize=128)
 def _parse(text: str, available: tuple[str, ...]) -> Formula:
-    left, right, effects = _sides(text)
+    left, right, effects, stages = _sides(text)
     response = _response(left, text)
     absorbed = _absorbed(effects, text)
     taken = {name for outcome in response for name in columns(outcome.expr)}
@@ -197,36 +202,100 @@ def _parse(text: str, available: tuple[str, ...]) -> Formula:
     right, bracketed = split_random(right)
     random = _random_effects(bracketed, text)
     taken |= {n for e in random for part in e.group.parts for n in columns(part)}
+    known: dict[str, Variable] = {}
+    endogenous, instruments = (_stage_terms(run, known, text) for run in stages)
+    taken |= {name for v in known.values() for name in columns(v.expr)}
     other_case = {name.lower() for name in taken.difference(available)}
     rest = [n for n in available if n not in taken and n.lower() not in other_case]
     if not rest and any(token[0] == "." for token in right):
         raise unreadable(text, "'.' stands for the other columns, and there are none")
-    expansion = Expansion(right, rest)
-    products = [
-        Term(":".join(names), tuple(expansion.variables[name] for name in names))
-        for names in sorted(expansion.terms().values(), key=len)
-    ]
+    products = _products(right, rest, known)
     terms, offsets = _without_offsets([t for t in products if t.variables], text)
     intercept = bool(products) and not products[0].variables
     terms = tuple(_with_partners(term, intercept, text) for term in terms)
     formula = Formula(text, response, intercept, terms, offsets, absorbed, random)
+    if endogenous:
+        formula = _instrumented(formula, endogenous, instruments)
     _check_repeats(formula)
     return formula
 
 
-def _sides(text: str) -> tuple[list[Token], list[Token], list[Token]]:
-    """The tokens before ``~``, after it, and after ``|``."""
+def _products(
+    run: Sequence[Token], rest: Sequence[str], known: dict[str, Variable]
+) -> list[Term]:
+    """The terms of a sum in order of degree. Their variables are added to the `known`."""
+    expansion = Expansion(run, rest)
+    expansion.variables = known
+    return [
+        Term(":".join(names), tuple(known[name] for name in names))
+        for names in sorted(expansion.terms().values(), key=len)
+    ]
+
+
+def _stage_terms(
+    run: Sequence[Token], known: dict[str, Variable], text: str
+) -> tuple[Term, ...]:
+    """The endogenous terms or the instruments."""
+    products = _products(run, (), known)
+    terms, offsets = _without_offsets([t for t in products if t.variables], text)
+    if run and (offsets or not terms or products[0].variables):
+        raise unreadable(
+            text,
+            "the endogenous terms and their instruments are named as in 'y ~ x | d ~ z'; "
+            "'0 +', '.' and offset() belong before the first '|'",
+        )
+    return terms
+
+
+def _instrumented(
+    formula: Formula, endogenous: tuple[Term, ...], instruments: tuple[Term, ...]
+) -> Formula:
+    """The formula with its first stage. An exogenous term is its own instrument anyway."""
+    exogenous = {frozenset(term.variables) for term in formula.terms}
+    given = {frozenset(term.variables) for term in instruments}
+    for term in endogenous:
+        if frozenset(term.variables) in exogenous | given:
+            raise FormulaError(
+                f"{shown(term.name)} is endogenous, so it cannot be an instrument or "
+                "stand before the first '|' too. Name it once, as d is in 'y ~ x | d ~ z'."
+            )
+    return dataclasses.replace(
+        formula,
+        terms=(*formula.terms, *endogenous),
+        endogenous=len(endogenous),
+        instruments=tuple(
+            term for term in instruments if frozenset(term.variables) not in exogenous
+        ),
+    )
+
+
+def _sides(
+    text: str,
+) -> tuple[list[Token], list[Token], list[Token], list[list[Token]]]:
+    """The tokens of the response, the terms, the absorbed effects and the first stage.
+
+    The first stage is two runs, both empty if there is none: those around a second ``~``.
+    """
     sides = _split(list(tokens(text)), "~")
-    if len(sides) != 2:
+    if len(sides) not in (2, 3):
         raise unreadable(text, "a formula has one '~', as in 'y ~ x + z'")
     right, *effects = _split(sides[1], "|")
+    stages: list[list[Token]] = [[], []]
+    if len(sides) == 3:
+        stages = [effects.pop() if effects else [], sides[2]]
+        if not all(stages) or len(_split(sides[2], "|")) > 1:
+            raise unreadable(
+                text,
+                "a formula has one '~', unless it ends in instruments, as in "
+                "'y ~ x | d ~ z' or 'y ~ x | firm + year | d ~ z'",
+            )
     if not sides[0]:
         raise unreadable(text, "the response is missing before '~', as in 'y ~ x'")
     if not right:
         raise unreadable(text, "no term follows '~'; write 'y ~ 1' for the mean alone")
     if len(effects) > 1 or effects == [[]]:
         raise unreadable(text, "write absorbed effects as in 'y ~ x | firm + year'")
-    return sides[0], right, effects[0] if effects else []
+    return sides[0], right, effects[0] if effects else [], stages
 
 
 def _split(run: Sequence[Token], symbol: str) -> list[list[Token]]:
@@ -427,7 +496,8 @@ def _with_partners(term: Term, intercept: bool, text: str) -> Term:
 
 def _check_repeats(formula: Formula) -> None:
     outcomes = {outcome.expr for outcome in formula.response}
-    used = [(v.name, v.expr) for term in formula.terms for v in term.variables]
+    terms = (*formula.terms, *formula.instruments)
+    used = [(v.name, v.expr) for term in terms for v in term.variables]
     used += [(key.name, part) for key in formula.absorbed for part in key.parts]
     used += [(slope.name, slope.expr) for slope in formula.absorbed_slopes]
     used += [(key.name, part) for key in formula.groups for part in key.parts]

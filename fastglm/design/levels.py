@@ -172,6 +172,24 @@ class Factor:
             for label in self.labels.to_pylist()
         )
 
+    def index(self, level: object) -> int:
+        """The place of a level that the formula names."""
+        wanted = nfc(level_name(level))
+        if wanted not in self.names:
+            raise FormulaError(
+                f"{self.variable.name} has no level {level!r} in the rows fitted."
+                f"{suggestion(wanted, self.names)} Its levels start with "
+                f"{', '.join(map(repr, self.names[:5]))}."
+            )
+        return self.names.index(wanted)
+
+    def left_out(self, drops: bool) -> list[int]:
+        """The levels without a column, in a product that `drops` a reference or not."""
+        variable = self.variable
+        if drops or (variable.transform == "i" and variable.ref is not None):
+            return [self.reference, *map(self.index, variable.more_refs)]
+        return []
+
     def spell(self, label: Any) -> str:
         """The name of a label."""
         if self._bands:
@@ -270,14 +288,7 @@ def learn_factor(
         )
     if variable.ref is None:
         return factor
-    wanted = nfc(level_name(variable.ref))
-    if wanted not in factor.names:
-        raise FormulaError(
-            f"{variable.name} has no level {variable.ref!r} in the rows fitted."
-            f"{suggestion(wanted, factor.names)} Its levels start with "
-            f"{', '.join(map(repr, factor.names[:5]))}."
-        )
-    reference = factor.names.index(wanted)
+    reference, *_ = map(factor.index, (variable.ref, *variable.more_refs))
     return Factor(variable, labels, pooled, reference, sums[0], sums[1], breaks)
 
 

@@ -18,6 +18,7 @@ from fastglm.design.pair_plan import PairPlan
 from fastglm.design.rows import Rows, code_type
 from fastglm.design.transforms import SMOOTHS
 from fastglm.errors import FormulaError
+from fastglm.expressions import unparse
 from fastglm.kernels.block import Block
 from fastglm.kernels.columns import recode
 from fastglm.kernels.tabulated import Tabulated, Tensor
@@ -105,7 +106,8 @@ class Design:
     `factors` follows `layout.factors`. With `every_level`, as in a penalised fit, no term
     drops a reference, except the `free_terms`. Those are given by their indices, and are
     coded as in an unpenalised model of them alone. `pair_plan` only speeds up a fit with
-    absorbed effects, and is not saved.
+    absorbed effects, and is not saved. The `empty` columns, cells of `i()` that no row
+    fitted has, get no name.
     """
 
     layout: VariableLayout
@@ -114,6 +116,7 @@ class Design:
     every_level: bool = False
     free_terms: tuple[int, ...] = ()
     pair_plan: PairPlan | None = None
+    empty: tuple[int, ...] = ()
 
     @property
     def formula(self) -> Formula:
@@ -140,7 +143,12 @@ class Design:
             return pieces
         coded = self.free_terms if self.every_level else range(len(terms))
         coded = [at for at in coded if not terms[at].smooth]
-        found = codings([terms[at] for at in coded], self.constant, spanning)
+        found = codings(
+            [terms[at] for at in coded],
+            self.constant,
+            spanning,
+            self.formula.instruments,
+        )
         for at, own in zip(coded, found):
             _check_references(terms[at], own)
             pieces[at] = own
@@ -225,6 +233,8 @@ class Design:
             if product.piece:
                 named_columns = self._numbered if product.smooth else self._named
                 found += [(*column, product.term) for column in named_columns(product)]
+        if empty := set(self.empty):
+            found = [column for column in found if column[1] not in empty]
         names, indices, terms = zip(*found) if found else ((), (), ())
         return Columns(list(names), np.array(indices, int), np.array(terms, int))
 
@@ -426,11 +436,11 @@ def _ordered(slots: list) -> np.ndarray:
 
 
 def _levels(factor: Factor, drops: bool) -> Iterator[tuple[str, int]]:
-    variable = factor.variable
-    skips = drops or (variable.transform == "i" and variable.ref is not None)
+    variable, left_out = factor.variable, factor.left_out(drops)
+    name = unparse(variable.expr) if variable.second else variable.name
     for at, level in enumerate(factor.names):
-        if not (skips and at == factor.reference):
-            yield f"{variable.name}[{'T.' * drops}{level}]", at
+        if at not in left_out:
+            yield f"{name}[{'T.' * drops}{level}]", at
 
 
 def _parts(variable: Variable, size: int, drops: bool) -> list[tuple[str, int]]:

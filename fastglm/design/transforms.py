@@ -40,6 +40,9 @@ class Variable:
     right: bool = True
     size: int | None = None  # qcut's n, poly's degree, or the df of bs or cr.
     float32: bool = False  # Whether its levels or breaks have float32's precision.
+    more_refs: tuple[Any, ...] = ()  # The references of i() after the first.
+    second_refs: tuple[Any, ...] | None = None  # Those of `times`, if it is a factor.
+    second: bool = False  # Whether this is the g of i(f, g), split off as a factor.
     cyclic: tuple[float, float] | None = (
         None  # The ends at which a smooth meets itself.
     )
@@ -87,6 +90,15 @@ class _Options:
         if any(type(value) not in (int, float) for value in values):
             raise self.error(f"{name}= needs a list of numbers, such as [18, 30, 65]")
         return tuple(map(float, values))
+
+    def refs(self, name: str) -> tuple[Any, ...]:
+        if name not in self.nodes:
+            return ()
+        refs = self.value(name)
+        refs = refs if isinstance(refs, tuple) else (refs,)
+        if not refs or (None in refs and len(refs) > 1):
+            raise self.error(f"{name}= needs a level or a list of them, as in [-1, 0]")
+        return tuple(ref for ref in dict.fromkeys(refs) if ref is not None)
 
     def ref(self) -> object:
         ref = self.value("ref")
@@ -179,10 +191,21 @@ def _factor(options: _Options) -> dict[str, Any]:
 
 
 def _indicators(options: _Options) -> dict[str, Any]:
-    times = convert(options.nodes["x"]) if "x" in options.nodes else None
-    if times is not None and isinstance(options.nodes["x"], ast.Constant):
+    first, *more = options.refs("ref") or (None,)
+    found: dict[str, Any] = {"ref": first, "more_refs": tuple(more)}
+    node, is_factor = options.nodes.get("x"), "ref2" in options.nodes
+    if node is None:
+        if is_factor:
+            raise options.error("ref2= belongs to a second factor: i(f, g, ref2='a')")
+        return found
+    if isinstance(node, ast.Constant | ast.List):
         raise options.error("the second argument is a column; name a level with ref=")
-    return {"ref": options.ref(), "times": times}
+    if isinstance(node, ast.Call) and function_name(node) == "C":
+        if len(node.args) != 1 or node.keywords:
+            raise options.error("the second factor takes no options but ref2=")
+        node, is_factor = node.args[0], True
+    second_refs = options.refs("ref2") if is_factor else None
+    return found | {"times": convert(node), "second_refs": second_refs}
 
 
 def _cut(options: _Options) -> dict[str, Any]:
@@ -303,7 +326,12 @@ _SIGNATURES = {
         ("ref", "levels", "missing", "min_count", "groups"),
         _factor,
     ),
-    "i": _Signature("i(f, x, ref=0)", ("x",), ("ref",), _indicators),
+    "i": _Signature(
+        "i(f, x, ref=0) or i(f, C(g), ref=[0, 1], ref2='a')",
+        ("x",),
+        ("ref", "ref2"),
+        _indicators,
+    ),
     "cut": _Signature(
         "cut(x, breaks, right=True, labels=[...])",
         ("breaks", "right"),

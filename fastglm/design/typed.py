@@ -6,6 +6,7 @@ from dataclasses import replace
 from fastglm.design.formula import Key, RandomEffect, Variable
 from fastglm.design.layout import Inputs
 from fastglm.design.levels import level_name
+from fastglm.design.second_factors import with_second_factors
 from fastglm.expressions import Call, Column, Expr, Kind, Literal, resolve
 from fastglm.expressions.resolving import Types, as_operand, float32_span, is_float32
 from fastglm.expressions.tree import CONVERSIONS
@@ -29,6 +30,7 @@ def typed_inputs(inputs: Inputs, types: Types) -> tuple[Inputs, dict[str, Kind]]
         parts = tuple(resolve(part, types) for part in given.parts)
         return replace(given, parts=parts, slopes=variables(given.slopes))
 
+    inputs = replace(inputs, formula=with_second_factors(inputs.formula, types))
     formula, response = inputs.formula, inputs.formula.response
     predictors = {v.name: v for v in variables(inputs.predictors)}
     formula = replace(

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from fastglm.design.lookalikes import lookalike_notes
+from fastglm.design.matrix import Design
 from fastglm.families import Family
 from fastglm.fitting.checkpoint import Checkpoint
 from fastglm.fitting.measures import Baseline, baseline, statistics
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.result import FitResult
+from fastglm.fitting.structure import Structure
+from fastglm.fitting.two_stage import for_prediction, two_stage_least_squares
 from fastglm.model import Model
 from fastglm.model.state import History, State, Statistics
 from fastglm.passes.sweep import Job, T, together
@@ -18,6 +23,17 @@ from fastglm.solve.penalties import Penalty
 from fastglm.sources.places import Place
 
 PERFECT = "perfectly fitted"
+
+
+def _without_empty_cells(design: Design, structure: Structure) -> Design:
+    """The design that does not name the columns of `i()` that are zero in every row."""
+    indicators = np.zeros(design.width, bool)
+    for product in design.products:
+        indicators[product.span] = any(v.transform == "i" for v, _ in product.piece)
+    empty = [
+        at for at in structure.aliased if indicators[at] and not structure.spreads[at]
+    ]
+    return replace(design, empty=tuple(sorted(empty))) if empty else design
 
 
 class Assembly(NamedTuple):
@@ -62,7 +78,13 @@ class Assembly(NamedTuple):
     def _model(
         self, result: FitResult, measures: Statistics, penalty: Penalty | None, cov: str
     ) -> Model:
-        frame, structure, matrix = self.frame, result.structure, None
+        frame, matrix, first_stage = self.frame, None, None
+        if frame.design.formula.endogenous:
+            result, measures, matrix, first_stage = two_stage_least_squares(
+                frame, result, measures, cov
+            )
+        structure = result.structure
+        design = _without_empty_cells(frame.design, structure)
         dropped, rows = dict(frame.survey.dropped), frame.survey.rows
         if result.mask and structure.level_rows is not None:
             dropped[PERFECT] = rows - int(structure.level_rows[0])
@@ -79,14 +101,14 @@ class Assembly(NamedTuple):
         count = frame.rows.count
         history = History(
             dropped,
-            tuple(self._notes(result, dropped.get(PERFECT, 0))),
+            tuple(self._notes(design, result, dropped.get(PERFECT, 0))),
             count.passes,
             count.hessian_passes,
             frame.reads,
             frame.survey.fingerprint,
         )
         state = State(
-            frame.design,
+            design,
             result.predictor,
             measures,
             history,
@@ -100,10 +122,12 @@ class Assembly(NamedTuple):
         )
         if found := result.smoothed:
             state = replace(state, smooths=found.smooths, smoothing=found.parameters)
+        if first_stage:
+            state = for_prediction(replace(state, first_stage=first_stage))
         return Model(state)
 
-    def _notes(self, result: FitResult, perfect: int) -> list[str]:
-        design, structure = self.frame.design, result.structure
+    def _notes(self, design: Design, result: FitResult, perfect: int) -> list[str]:
+        structure = result.structure
         notes = [*self.frame.notes, *lookalike_notes(design.factors)]
         notes += [*self.checkpoint.notes, *result.notes]
         if perfect:

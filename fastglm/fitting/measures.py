@@ -19,6 +19,7 @@ from fastglm.passes.derivatives import Derivatives
 from fastglm.passes.likelihood import LikelihoodConstants, RoundedLoglik
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, RowMask, Sums, ask, masked, together
+from fastglm.solve.cholesky import factorise
 from fastglm.solve.newton import newton
 from fastglm.solve.newton_cholesky import NewtonCholesky
 from fastglm.solve.penalty_function import NO_PENALTY
@@ -115,4 +116,16 @@ def statistics(
         loglik,
         pearson if family.estimates_dispersion else 1.0,
         pearson,
+        within_deviance=deviance + _explained_within(frame, result),
     )
+
+
+def _explained_within(frame: ModelFrame, result: FitResult) -> float:
+    """What the slopes of least squares explain beyond the absorbed effects: `b'X'WXb`."""
+    bread, predictor = result.bread, result.predictor
+    if not (frame.design.absorbed and predictor.family.quadratic):
+        return math.nan
+    if bread is None:
+        return math.nan if len(frame.design.columns.names) else 0.0
+    slopes = predictor.coefficients[0, bread.indices]
+    return float(slopes @ factorise(bread.inverse).solve(slopes))

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from fastglm.design.formula import Formula, needs_columns, parse_formula
+from fastglm.design.instruments import check_instrumented, with_instruments
 from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
@@ -152,6 +153,9 @@ def fit_options(
         taken = set(spellings([*used, *aside], names, "The data").values())
         available = tuple(name for name in names if name not in taken)
     parsed = parse_formula(formula, available)
+    if parsed.endogenous:
+        check_instrumented(parsed, resolved, penalty is not None)
+        parsed = with_instruments(parsed)
     if parsed.absorbed and (penalty or resolved.columns[1] > 2):
         where = "under a penalty" if penalty else f"in a {resolved.name} model"
         raise FormulaError(

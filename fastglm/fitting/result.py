@@ -63,7 +63,7 @@ def fit_result(
     """The result of a search whose structure has been proven."""
     design, family = problem.design, problem.family
     predictor = objective.predictor(solution.b)
-    null_space = [structure.basis.to_working(v) / _SAFETY for v in structure.null_space]
+    null_space = aliased_directions(structure)
     bread = mask = smoothing = None
     if problem.smoothing:
         smoothing = yield from smoothed(problem, objective, solution)
@@ -108,6 +108,11 @@ def fit_result(
         smoothing.notes if smoothing else (),
         smoothing,
     )
+
+
+def aliased_directions(structure: Structure) -> list[np.ndarray]:
+    """The rows of a model's `null_space` that come from its aliased columns."""
+    return [structure.basis.to_working(v) / _SAFETY for v in structure.null_space]
 
 
 def _absorbed(

@@ -41,6 +41,8 @@ _HABITS = {
     "fittedvalues": "predict(data)",
     "predict_proba": "predict(data)",
     "fixef": "fixed_effects",
+    "rsquared": "r2",
+    "iplot": "plot_coefficients(term)",
     "get_margeff": "marginal_effects(data)",
     "n_iter_": "passes",
     "fit": "fastglm.fit(formula, data), which returns the model already fitted",
@@ -142,6 +144,17 @@ class Model:
         return tables.fixed_effects(self.state)
 
     @property
+    def first_stage(self) -> "pd.DataFrame":
+        """The F test of the instruments for each endogenous column, under the model's covariance.
+
+        `conditional` is Sanderson and Windmeijer's F, given the other endogenous columns.
+        The table is empty for a model without instruments.
+        """
+        from fastglm.model import tables
+
+        return tables.first_stage(self.state)
+
+    @property
     def aliased(self) -> list[str]:
         """The columns that earlier ones make redundant. Their estimates are NaN."""
         return self.state.design.names_at(self.state.aliased)
@@ -162,6 +175,21 @@ class Model:
     def null_deviance(self) -> float:
         """The deviance of the intercept and the offset alone."""
         return self.state.statistics.null_deviance
+
+    @property
+    def r2(self) -> float:
+        """`1 - deviance / null_deviance`, which is R² in least squares.
+
+        It is NaN for the beta and Dirichlet families, whose deviance can be negative.
+        """
+        measures, family = self.state.statistics, self.family
+        bounded = family.saturates or family.is_ordinal
+        return measures.explained(measures.null_deviance) if bounded else float("nan")
+
+    @property
+    def r2_within(self) -> float:
+        """R² against the absorbed effects alone; NaN without them, or outside least squares."""
+        return self.state.statistics.explained(self.state.statistics.within_deviance)
 
     @property
     def loglik(self) -> float:
@@ -433,6 +461,19 @@ class Model:
             self.state, data, (), unseen, memory, profiles=True
         )
         return plots.effects(self.state, results.profiles)
+
+    def plot_coefficients(
+        self, term: str | None = None, level: float = 0.95
+    ) -> "Figure":
+        """An event study's figure: estimates and intervals along the levels of a term.
+
+        `term` is as the formula has it, or its factor's column, and may be left out if
+        only one term has levels. The reference stands at zero, on the link's scale. A
+        second factor gives a series for each of its levels.
+        """
+        from fastglm.model.checking import coefficients
+
+        return coefficients.plot_coefficients(self.state, term, level)
 
     def to_sql(
         self, dialect: str = "duckdb", unseen: str = "error", offset: bool = True

@@ -11,13 +11,17 @@ from fastglm.design.matrix import Design
 from fastglm.families import Family
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
+from fastglm.solve.first_stage import FirstStage
 from fastglm.solve.penalties import Penalty
 from fastglm.sources.places import Place
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """The measures of a fit. `pearson` is Pearson's statistic over `df_resid`."""
+    """The measures of a fit. `pearson` is Pearson's statistic over `df_resid`.
+
+    `within_deviance` is that of the absorbed effects alone, in least squares.
+    """
 
     nobs: float
     df_resid: float = math.nan
@@ -27,6 +31,11 @@ class Statistics:
     loglik: float = math.nan
     dispersion: float = 1.0
     pearson: float = math.nan
+    within_deviance: float = math.nan
+
+    def explained(self, baseline: float) -> float:
+        """The share of another model's deviance that this one explains."""
+        return 1 - self.deviance / baseline if baseline > 0 else math.nan
 
     @property
     def aic(self) -> float:
@@ -97,6 +106,7 @@ class State:
     zones: dict[str, str] = field(default_factory=dict)
     null_space: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     input_places: tuple[Place, ...] = ()
+    first_stage: FirstStage | None = field(default=None, kw_only=True)
     smooths: tuple[FittedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
 

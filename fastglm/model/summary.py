@@ -79,6 +79,7 @@ class Summary:
         rows = _count(state.statistics.nobs) + "".join(
             f"; {n:,} dropped ({why})" for why, n in state.history.dropped.items()
         )
+        instruments = ", ".join(term.name for term in inputs.formula.instruments)
         facts = {
             "Formula": formula if len(formula) < 1000 else f"{formula[:1000]} ...",
             "Family": f"{state.family}, {state.family.link} link",
@@ -90,6 +91,7 @@ class Summary:
                 f"{n} ({len(e):,} levels)"
                 for n, e in tables.fixed_effects(state).items()
             ),
+            "Instruments": instruments and f"{instruments} (two-stage least squares)",
             "Covariance": covariance and covariance.kind,
         }
         if state.design.layout.labelled and not state.several:
@@ -144,6 +146,18 @@ class Summary:
             rows.append([name, *cells, _p_value(p), _stars(p)])
         return _aligned(rows)
 
+    def _first_stage(self) -> list[str]:
+        """The strength of the instruments, in a line for each endogenous column."""
+        table, lines = tables.first_stage(self._state), []
+        for name, f, df, df_resid, p, conditional in table[:MOST_ROWS].itertuples():
+            lines.append(
+                f"First stage:       {name}, F = {_number(f, 4)} on {df} and "
+                f"{_count(df_resid)} degrees of freedom, p-value {_p_value(p)}"
+            )
+            if len(table) > 1:
+                lines[-1] += f"   Conditional F = {_number(conditional, 4)}"
+        return lines
+
     def measures(self) -> list[str]:
         """The deviances and the likelihood, if the model has them."""
         measures, history = self._state.statistics, self._state.history
@@ -156,12 +170,18 @@ class Summary:
             f"Null deviance:     {_number(measures.null_deviance)}",
             f"Residual deviance: {_number(measures.deviance)} on {df} degrees of freedom",
         ]
+        if self._state.family.quadratic:
+            r2 = _number(measures.explained(measures.null_deviance), 4)
+            lines.append(f"R-squared:         {r2}")
+            if not math.isnan(within := measures.explained(measures.within_deviance)):
+                lines[-1] += f"   Within: {_number(within, 4)}"
         if not math.isnan(measures.loglik):
             values = (
                 _number(value)
                 for value in (measures.loglik, measures.aic, measures.bic)
             )
             lines.append("Log-likelihood:    {}   AIC: {}   BIC: {}".format(*values))
+        lines += self._first_stage()
         return [*lines, f"Passes: {history.passes}   Reads: {history.reads}"]
 
     def notes(self) -> list[str]:

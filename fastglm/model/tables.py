@@ -11,6 +11,7 @@ from fastglm.design.matrix import Product
 from fastglm.errors import ArgumentError, Error
 from fastglm.model.state import State
 from fastglm.solve.covariance import Covariance
+from fastglm.solve.first_stage import FirstStage
 
 
 def require_covariance(state: State, purpose: str) -> Covariance:
@@ -86,6 +87,20 @@ def coefficients(state: State, level: float) -> pd.DataFrame:
     """See `Model.table`."""
     estimates, errors = state.estimates[state.shown], state.errors[state.shown]
     return wald_table(state, estimates, errors, level, _index(state))
+
+
+def first_stage(state: State) -> pd.DataFrame:
+    """See `Model.first_stage`."""
+    tests = state.first_stage or FirstStage((), (), (), 0, np.nan)
+    statistic = np.array(tests.statistic, float)
+    columns = {
+        "statistic": statistic,
+        "df": tests.instruments,
+        "df_resid": tests.df,
+        "p_value": special.fdtrc(tests.instruments, tests.df, statistic),
+        "conditional": np.array(tests.conditional, float),
+    }
+    return pd.DataFrame(columns, pd.Index(tests.columns, name="endogenous"))
 
 
 def relativities(state: State, level: float) -> pd.DataFrame:

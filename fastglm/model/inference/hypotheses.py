@@ -51,6 +51,11 @@ def term_tests(state: State) -> pd.DataFrame:
 
 def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series:
     """See `Model.lr_test`."""
+    if one.first_stage or other.first_stage:
+        raise ArgumentError(
+            "Two-stage least squares has no likelihood, so lr_test does not apply to it. "
+            "Use term_tests()."
+        )
     small, large = sorted((one, other), key=lambda state: state.statistics.parameters)
     _check_comparable(small, large)
     if not assume_nested and (lacking := outside(small.design, large.design)):

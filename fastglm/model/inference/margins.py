@@ -365,7 +365,7 @@ def _plan(state: State, scorer: Scorer) -> _Plan:
         np.vstack([state.plain, *limits]),
         null_space,
         len(state.classes) if state.family.is_multiclass else 1,
-        np.intersect1d(state.aliased, design.columns.indices),
+        np.intersect1d(state.aliased, [*design.columns.indices, *design.empty]),
         covered and state.covariance is not None,
     )
 

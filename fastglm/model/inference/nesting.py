@@ -194,10 +194,13 @@ class _Space:
 
     def _include(self, part: _Part) -> None:
         # `i(f, ref=)` leaves out a level, which only the same part without f restores.
+        # That cannot restore several.
         for factor in part.cells:
             if factor.variable.transform == "i" and factor.variable.ref is not None:
                 others = tuple(f for f in part.cells if f is not factor)
-                if not self.holds(part._replace(cells=others)):
+                if factor.variable.more_refs or not self.holds(
+                    part._replace(cells=others)
+                ):
                     return
         self._parts.append(part._replace(polynomial=self._rest(part)))
         self._spans.clear()

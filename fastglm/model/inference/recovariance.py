@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fastglm.design.instruments import converted
 from fastglm.design.layout import named_keys
 from fastglm.design.rows import Rows, concatenate
 from fastglm.engine import BatchReader, Engine, Scan, VariableStore
@@ -72,6 +73,13 @@ def with_cov(
     inputs = replace(
         state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)
     )
+    if state.first_stage:
+        from fastglm.fitting.refit import with_both_stages
+
+        again = with_both_stages(state, inputs, data, kind, memory)
+        measures = again.statistics
+        _check_rows(state, measures.deviance, measures.nobs, "the data")
+        return _warned(_with_covariance_of(state, again))
     predictor, statistics = state.predictor, state.statistics
     family, absorbed = predictor.family, state.design.absorbed
     effects, mask = np.zeros(0, int), None
@@ -122,9 +130,27 @@ def with_cov(
             statistics.dispersion,
         )
         found = covariance(sweeper, predictor, bread, kind, sizes, store.summary)
-    for note in found.warnings:
-        warnings.warn(note, FitWarning, stacklevel=3)
-    return replace(state, covariance=found)
+    return _warned(replace(state, covariance=found))
+
+
+def _warned(state: State) -> State:
+    """The state, once its covariance's warnings have been given at the caller's line."""
+    for note in require_covariance(state, "with_cov").warnings:
+        warnings.warn(note, FitWarning, stacklevel=4)
+    return state
+
+
+def _with_covariance_of(state: State, again: State) -> State:
+    """The state with the covariance of a second fit, whose working columns may differ."""
+    found = require_covariance(again, "with_cov")
+    rows = np.zeros((len(found.indices), state.design.width))
+    rows[np.arange(len(rows)), found.indices] = 1
+    change = converted(rows, again.predictor.basis, state.predictor.basis)[
+        :, found.indices
+    ]
+    matrix = change.T @ found.matrix @ change
+    found = replace(found, matrix=(matrix + matrix.T) / 2)
+    return replace(state, covariance=found, first_stage=again.first_stage)
 
 
 def _check_rows(state: State, deviance: float, nobs: float, name: str) -> None:

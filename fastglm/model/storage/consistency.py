@@ -59,6 +59,11 @@ def check_design(design: Design) -> None:
         "an absorbed effect has neither intercepts nor plain slopes",
     )
     _expect_indices("free_terms", design.free_terms, 0, len(formula.terms))
+    expect(
+        formula.endogenous <= len(formula.terms)
+        and bool(formula.endogenous) == bool(formula.instruments),
+        "its instruments do not suit its terms",
+    )
     for factor in design.factors:
         _check_factor(factor, layout)
     for name, curve in design.curves.items():
@@ -117,6 +122,12 @@ def check_state(state: State) -> None:
     )
     _expect_finite("null_space", state.null_space, len(state.null_space), design.width)
     _expect_indices("aliased", state.aliased, 0, design.width)
+    expect(set(design.empty) <= set(state.aliased), "an empty cell is not aliased")
+    tests = state.first_stage
+    expect(bool(tests) == bool(design.formula.endogenous), "its first stage is amiss")
+    if tests:
+        sized = len(tests.columns) == len(tests.statistic) == len(tests.conditional)
+        expect(sized, "its first stage has the wrong shape")
     _expect_indices("separated", state.separated, 0, coefficients.size)
     if state.covariance:
         parameters = coefficients.size + family.auxiliary

@@ -27,6 +27,7 @@ from fastglm.families.names import FAMILIES
 from fastglm.model.state import FittedSmooth
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
+from fastglm.solve.first_stage import FirstStage
 from fastglm.solve.penalties import PENALTIES, Penalty
 
 Index = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -87,13 +88,16 @@ class SavedInfinity(Saved):
         return self.number
 
 
+Level = str | bool | int | float | SavedInfinity | None
+
+
 class SavedVariable(Saved):
     original = Variable
     name: str
     expr: SavedExpression
     transform: Transform | None = None
-    ref: str | bool | int | float | SavedInfinity | None = None
-    levels: tuple[str | bool | int | float | SavedInfinity | None, ...] | None = None
+    ref: Level = None
+    levels: tuple[Level, ...] | None = None
     missing_level: bool = False
     min_count: int | None = None
     times: SavedExpression | None = None
@@ -101,6 +105,9 @@ class SavedVariable(Saved):
     right: bool = True
     size: Annotated[int, Meta(ge=1, le=MAX_SIZE)] | None = None
     float32: bool = False
+    more_refs: tuple[Level, ...] = ()
+    second_refs: tuple[Level, ...] | None = None
+    second: bool = False
     degree: Annotated[int, Meta(ge=1, le=MAX_SPLINE_DEGREE)] = 3
     labels: tuple[str, ...] | None = None
     groups: tuple[tuple[str, tuple[str, ...]], ...] | None = None
@@ -190,6 +197,15 @@ class SavedSmooth(Saved):
     means: Floats
 
 
+class SavedFirstStage(Saved):
+    original = FirstStage
+    columns: tuple[str, ...]
+    statistic: tuple[float, ...]
+    conditional: tuple[float, ...]
+    instruments: Index
+    df: float
+
+
 class SavedPenalty(Saved):
     name: str
     alpha: float
@@ -265,7 +281,7 @@ def _written_fields(part: Any, kind: type[Saved]) -> dict[str, Any]:
             value = float(value)
         elif spec.name == "ref":
             value = _level(value)
-        elif spec.name == "levels":
+        elif spec.name in ("levels", "more_refs", "second_refs"):
             value = value and list(map(_level, value))
         if spec.required or value != spec.default:
             fields[spec.encode_name] = written(value)

@@ -1,11 +1,13 @@
 """A model's file as a whole. docs/deploying.md describes each field."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, field
 
 from fastglm.design.formula import Formula, RandomEffect, Term
+from fastglm.design.instruments import with_instruments
 from fastglm.design.layout import BINNED, Inputs, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design
@@ -23,6 +25,9 @@ class SavedRandomEffect(Saved):
     slope: SavedVariable | None
 
 
+TermNames = list[Annotated[list[str], Meta(min_length=1, max_length=2 * MAX_DEGREE)]]
+
+
 class SavedFormula(Saved):
     """The formula's parts, so that a file needs neither the columns that `.` stood for
     nor the grammar of the version that wrote it. Each term names its `variables`.
@@ -32,16 +37,21 @@ class SavedFormula(Saved):
     response: Annotated[tuple[SavedVariable, ...], Meta(min_length=1)]
     intercept: bool
     variables: tuple[SavedVariable, ...]
-    terms: list[Annotated[list[str], Meta(min_length=1, max_length=MAX_DEGREE)]]
+    terms: TermNames
     offsets: tuple[SavedVariable, ...]
     absorbed: tuple[SavedKey, ...]
     random: tuple[SavedRandomEffect, ...] = ()
+    endogenous: Index = 0
+    instruments: TermNames = field(default_factory=list)
 
     def restore(self, **changes: Any) -> Formula:
         fields = super().restore()
         known = {variable.name: variable for variable in fields.pop("variables")}
-        terms = (Term.of(tuple(known[n] for n in t)) for t in self.terms)
-        return Formula(**fields | {"terms": tuple(terms)})
+        for key in ("terms", "instruments"):
+            fields[key] = tuple(
+                Term.of(tuple(known[n] for n in t)) for t in fields[key]
+            )
+        return Formula(**fields)
 
 
 class SavedFactor(Saved):
@@ -86,6 +96,8 @@ class SavedModel(Saved):
     covariance: parts.SavedCovariance | None
     zones: dict[str, str] = field(default_factory=dict)
     free_terms: tuple[Index, ...] = ()
+    empty: tuple[Index, ...] = ()
+    first_stage: parts.SavedFirstStage | None = None
     null_space: Floats = field(default_factory=lambda: Floats(0))
     smooths: tuple[parts.SavedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
@@ -94,18 +106,22 @@ class SavedModel(Saved):
 # These are saved under the names that they have in `State`.
 _STATE_FIELDS = (
     *("zones", "predictor", "aliased", "separated", "null_space", "penalty"),
-    *("statistics", "history", "covariance", "smooths", "smoothing"),
+    *("statistics", "history", "covariance", "first_stage", "smooths", "smoothing"),
 )
 
 
 def write_state(state: State) -> dict[str, Any]:
     """The fields of a `SavedModel`, as JSON values."""
     design, inputs = state.design, state.design.layout.inputs
-    terms = [[v.name for v in term.variables] for term in design.formula.terms]
+    terms, instruments = (
+        [[v.name for v in term.variables] for term in some]
+        for some in (design.formula.terms, design.formula.instruments)
+    )
+    variables = Inputs(with_instruments(design.formula)).predictors
     learned = SavedFactor.__struct_fields__[1:]
     fields = {
         "formula": vars(design.formula)
-        | {"variables": inputs.predictors, "terms": terms}
+        | {"variables": variables, "terms": terms, "instruments": instruments}
         | {"random": [vars(effect) for effect in design.formula.random]},
         "family": inputs.family,
         "weights": inputs.weights,
@@ -121,6 +137,7 @@ def write_state(state: State) -> dict[str, Any]:
         "curves": design.curves,
         "every_level": design.every_level,
         "free_terms": design.free_terms,
+        "empty": design.empty,
         "layout": _columns(design),
         "estimates": state.estimates,
     }
@@ -158,6 +175,7 @@ def _read_design(found: dict[str, Any]) -> Design:
         factors.append(Factor(variable, **fields))
     coding = found["every_level"], found["free_terms"]
     design = Design(layout, tuple(factors), found["curves"], *coding)
+    design = replace(design, empty=found["empty"])
     check_design(design)
     expect(found["layout"] == _columns(design), "its layout is not that of its formula")
     return design
