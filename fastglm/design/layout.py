@@ -168,8 +168,6 @@ class VariableLayout:
 
     def __post_init__(self) -> None:
         self._check_response()
-        if self.inputs.formula.random:
-            raise FormulaError("There are no random effects; write y ~ x | firm.")
         for slope in (effect.slope for effect in self.inputs.formula.random):
             if slope and self.is_factor(slope):
                 raise FormulaError(
@@ -272,6 +270,12 @@ class VariableLayout:
         """Where each predictor's codes stand."""
         names = (v.name for v in self.inputs.predictors if self.is_factor(v))
         return {name: row for row, name in enumerate(names)}
+
+    @cached_property
+    def group_rows(self) -> dict[Key, int]:
+        """Where the codes of each random effect's group stand."""
+        first = len(self.factor_rows) + len(self.inputs.formula.absorbed)
+        return {key: at for at, key in enumerate(self.inputs.formula.groups, first)}
 
     @cached_property
     def offset_rows(self) -> slice:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastglm.design.coding import Piece, codings
 from fastglm.design.curves import Curve
-from fastglm.design.formula import Formula, Term, Variable
+from fastglm.design.formula import Formula, RandomEffect, Term, Variable
 from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.levels import Factor
 from fastglm.design.pair_plan import PairPlan
@@ -24,6 +24,8 @@ from fastglm.kernels.columns import recode
 from fastglm.kernels.tabulated import Tabulated, Tensor
 
 INTERCEPT = "Intercept"
+# The term of a random effect's product.
+RANDOM = -3
 # From this many columns on, a spline is cheaper as its four values than as all of them.
 SPARSE_SPLINE = 13
 # Curves are tabulated from this many columns on; fewer are as quick written out.
@@ -180,9 +182,17 @@ class Design:
             term, piece, tuple(numbers), tuple(curves), tuple(factors), cells
         )
 
+    def _random_product(self, effect: RandomEffect) -> Product:
+        at, piece = self.layout.group_rows[effect.group], ()
+        own = self._product(RANDOM, ((effect.slope, False),) if effect.slope else piece)
+        return own._replace(piece=piece, factors=(at,), cells=self.factors[at].size)
+
     @cached_property
     def products(self) -> list[Product]:
-        """The terms' products in order, then the absorbed effects, as term -2."""
+        """The terms' products in order, then absorbed effects, as term -2, or random ones.
+
+        In a block, the dense products come first, and the largest random factor's last.
+        """
         found = [
             self._product(term, piece)
             for term, pieces in enumerate(self._pieces())
@@ -194,8 +204,15 @@ class Design:
                 Product(-2, (), own, (), (at,), self.factors[at].size)
                 for own in ([(), *numbers] if key.intercept else numbers)
             ]
-        start = 1
-        for at in sorted(range(len(found)), key=lambda at: not found[at].dense):
+        random = [self._random_product(effect) for effect in self.formula.random]
+        found += random
+        largest = max(
+            (product.factors for product in random),
+            key=lambda group: sum(p.size for p in random if p.factors == group),
+            default=None,
+        )
+        ranks, start = [(not p.dense, p.factors == largest) for p in found], 1
+        for at in sorted(range(len(found)), key=ranks.__getitem__):
             found[at] = found[at]._replace(start=start)
             start += found[at].size
         return found
@@ -211,6 +228,27 @@ class Design:
         if effect.numbers:
             return f"{name}[[{list(self.layout.measures)[effect.numbers[0]]}]]"
         return name
+
+    @cached_property
+    def random(self) -> list[Product]:
+        """The products of the formula's random effects, in their order."""
+        return [product for product in self.products if product.term == RANDOM]
+
+    @cached_property
+    def eliminated(self) -> list[Product]:
+        """Those of the group with the most columns, which a fit eliminates."""
+        last = max(self.random, key=lambda product: product.start, default=None)
+        return [p for p in self.random if last and p.factors == last.factors]
+
+    def name_of(self, product: Product) -> str:
+        """The name of a product's term, or of its absorbed or random effect."""
+        if product.term == RANDOM:
+            starts = [own.start for own in self.random]
+            effect = self.formula.random[starts.index(product.start)]
+            return f"({effect.name})" if effect.slope else f"(1 | {effect.name})"
+        if product.piece:
+            return self.formula.terms[product.term].name
+        return self.effect_name(product)
 
     @cached_property
     def width(self) -> int:

@@ -44,7 +44,7 @@ def smooths(design: Design) -> Iterator[Smooth]:
 
 
 def smoothing_penalties(design: Design) -> tuple[TermPenalty, ...]:
-    """One for each curve of each smooth.
+    """One for each curve of each smooth, and a ridge for each random effect.
 
     That of a tensor product's margin adds up the roughness along that margin, at each
     knot of the others.
@@ -61,4 +61,6 @@ def smoothing_penalties(design: Design) -> tuple[TermPenalty, ...]:
             name = f"{smooth.name}[{margin + 1}]" if len(curves) > 1 else smooth.name
             rough = weights > 0
             penalties.append(TermPenalty(name, smooth.columns[rough], weights[rough]))
+    for effect, own in zip(design.formula.random, design.random):
+        penalties.append(TermPenalty(effect.name, np.r_[own.span], np.ones(own.size)))
     return tuple(penalties)

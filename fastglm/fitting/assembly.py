@@ -122,6 +122,8 @@ class Assembly(NamedTuple):
         )
         if found := result.smoothed:
             state = replace(state, smooths=found.smooths, smoothing=found.parameters)
+            if found.random:
+                state = replace(state, random=found.random.scaled(measures.dispersion))
         if first_stage:
             state = for_prediction(replace(state, first_stage=first_stage))
         return Model(state)

@@ -8,9 +8,10 @@ import numpy as np
 from fastglm.design.formula import requested_columns
 from fastglm.engine import Engine
 from fastglm.engine.process import one_blas_thread
-from fastglm.errors import FormulaError
+from fastglm.errors import ArgumentError, FormulaError
 from fastglm.fitting.model_frame import ModelFrame, model_frame
 from fastglm.fitting.options import FitOptions
+from fastglm.fitting.random_effects import check_random_size
 from fastglm.fitting.sizing import SMALLER_MODEL, sized
 from fastglm.solve.pair_planning import plan_pairs
 
@@ -28,6 +29,11 @@ def open_frame(
     `classical` says that one fit follows, whose standard errors need no further pass.
     """
     formula, penalty = options.inputs.formula, options.penalty
+    if formula.random and (options.inputs.clusters or not classical):
+        raise ArgumentError(
+            "Random effects model the dependence within their groups, and have only "
+            "their own standard errors. Remove cov= and cluster=."
+        )
     most = MOST_PENALISED if penalty else MOST_COEFFICIENTS
     _check_size(requested_columns(formula), most)
     free = (
@@ -47,7 +53,9 @@ def open_frame(
         least_squares_tol=options.tol if classical and not penalty else None,
     )
     design, predictors = frame.design, frame.family.predictors
-    absorbed = sum(effect.size for effect in design.absorbed)
+    if design.random:
+        check_random_size(frame, engine)
+    absorbed = sum(effect.size for effect in (*design.absorbed, *design.eliminated))
     references = sum(bool(product.factors) for product in design.products)
     _check_size((design.width - references - absorbed) * predictors, most)
     size = design.width * predictors
@@ -56,7 +64,7 @@ def open_frame(
     ):
         engine.cleanup.enter_context(one_blas_thread())
     frame.rows.count.most = options.max_passes
-    if absorbed:
+    if design.absorbed:
         rows = frame.survey.rows
         budget = engine.budget(rows * len(frame.source.kinds))
         plan = plan_pairs(design, frame.pilot, rows, budget)

@@ -96,6 +96,27 @@ def _check_smooths(formula: Formula, family: Family, penalty: Penalty | None) ->
             )
 
 
+def _check_random(formula: Formula, family: Family, penalty: Penalty | None) -> None:
+    """Refuse what a random effect cannot be combined with."""
+    for name in (effect.group.name for effect in formula.random):
+        if penalty:
+            raise FormulaError(
+                f"The random effect of {name} chooses its own penalty, so it cannot be "
+                f"fitted with penalty= or along a path. Leave that out, or use C({name})."
+            )
+        if formula.absorbed:
+            effect = formula.absorbed[0].name
+            raise FormulaError(
+                f"The random effect of {name} cannot be fitted beside absorbed effects. "
+                f"Write (1 | {effect}) or C({effect})."
+            )
+        if family.columns[1] > 2 and not family.is_ordinal:
+            raise FormulaError(
+                "Random effects need a family with one linear predictor, and "
+                f"{family.name} has one for each class. Use C({name}) with a Ridge penalty."
+            )
+
+
 def fit_options(
     formula: str,
     data: Any,
@@ -164,6 +185,7 @@ def fit_options(
             + (", and name them in the penalty's free=." if penalty else ".")
         )
     _check_smooths(parsed, resolved, penalty)
+    _check_random(parsed, resolved, penalty)
     if penalty:
         penalty.term_weights(parsed)
     return FitOptions(

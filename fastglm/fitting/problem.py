@@ -68,13 +68,15 @@ class Problem:
 
     @cached_property
     def penalised(self) -> np.ndarray:
-        """The named columns in use that the penalty holds back."""
+        """The columns in use that the penalty holds back."""
         named = self._named
         return named[self.penalty.penalises(self.size)[named]]
 
     @cached_property
     def _named(self) -> np.ndarray:
-        named = self.design.columns.indices
+        """The named columns in use, then those of random effects, in a block's order."""
+        random = sorted(self.design.random, key=lambda effect: effect.start)
+        named = np.r_[self.design.columns.indices, *(effect.span for effect in random)]
         return named[~np.isin(named, self.excluded)] if self.excluded else named
 
     @cached_property
@@ -112,7 +114,7 @@ class Problem:
     @property
     def narrow(self) -> bool:
         """Whether the fit forms its whole Hessian."""
-        if len(self.effects):
+        if len(self.effects) or self.design.eliminated:
             return False
         if self.smoothing:
             return True

@@ -8,6 +8,7 @@ import numpy as np
 from fastglm.families.base import MOVED
 from fastglm.fitting import problem as problems
 from fastglm.fitting.problem import Problem
+from fastglm.fitting.random_effects import with_random_effects
 from fastglm.fitting.smoothing import Smoothed, smoothed
 from fastglm.fitting.structure import Structure
 from fastglm.passes.cross_products import submatrix
@@ -66,7 +67,8 @@ def fit_result(
     null_space = aliased_directions(structure)
     bread = mask = smoothing = None
     if problem.smoothing:
-        smoothing = yield from smoothed(problem, objective, solution)
+        finish = with_random_effects if design.random else smoothed
+        smoothing = yield from finish(problem, objective, solution)
         predictor, bread = smoothing.predictor, smoothing.bread
     elif check and not design.every_level:
         bread = Bread.of(check.information, check.factor)

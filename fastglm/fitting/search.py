@@ -11,10 +11,12 @@ import numpy as np
 from fastglm.errors import ConvergenceError
 from fastglm.fitting.pilot import fit_pilot, sampling_noise, with_influential_rows
 from fastglm.fitting.problem import Problem
+from fastglm.fitting.random_effects import pilot_starts
 from fastglm.fitting.smoothing import first_penalty, new_smoothing
 from fastglm.fitting.starting import Start, cold_starts
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, Sweeper, at_most, together
+from fastglm.solve.bordered_steps import BorderedNewton
 from fastglm.solve.newton import Solution, newton
 from fastglm.solve.newton_cg import NewtonCG
 from fastglm.solve.newton_cholesky import GradientApproach, NewtonCholesky, QuasiNewton
@@ -57,7 +59,7 @@ class Search:
     @cached_property
     def penalty(self) -> PenaltyFunction:
         """The penalty on the objective's free parameters; under smoothing, a first guess."""
-        if self.problem.smoothing:
+        if self.problem.smoothing and self.problem.narrow:
             return first_penalty(self.problem, self.objective)
         return self.problem.penalty_on(self.objective)
 
@@ -74,7 +76,9 @@ class Search:
         trusted = bool(start and start.trusted)
         if problem.narrow and problem.pilot:
             return (yield from self._from_pilot(problem.pilot, warm, cold, trusted))
-        if warm:
+        if problem.design.eliminated:  # the pilot cannot judge a start's random effects
+            warm = warm or pilot_starts(problem, objective, cold)
+        elif warm:
             warm = problem.sample.run(self._lowest_first([*warm, cold[0]]))
         solver = yield from self.exact_solver()
         return (yield from self.newton(solver, warm + cold, problem.pilot))
@@ -84,6 +88,9 @@ class Search:
         problem, objective, penalty = self.problem, self.objective, self.penalty
         if problem.narrow:
             return self._cholesky(None)
+        if problem.design.eliminated:
+            smoothing = new_smoothing(problem, objective)
+            return BorderedNewton(objective, penalty, problem.rule, smoothing=smoothing)
         if not penalty.smooth:
             return WorkingSet(objective, penalty, problem.rule)
         projection = None

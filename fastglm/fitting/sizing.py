@@ -30,7 +30,9 @@ def sized(frame: ModelFrame, engine: Engine) -> ModelFrame:
     Raises `FormulaError` if the process has no room for the fit's Hessians.
     """
     design, family = frame.design, frame.family
-    columns = design.width - sum(effect.size for effect in design.absorbed)
+    columns = design.width - sum(
+        effect.size for effect in (*design.absorbed, *design.eliminated)
+    )
     coefficients = columns * family.predictors
     if coefficients <= _FEW_COEFFICIENTS:
         return frame

@@ -22,6 +22,7 @@ from fastglm.solve.cholesky import factorise
 from fastglm.solve.covariance import Bread, Covariance
 from fastglm.solve.newton import Solution
 from fastglm.solve.penalty_function import PenaltyFunction
+from fastglm.solve.random_effects import RandomPosterior
 from fastglm.solve.reml import Smoothing
 from fastglm.solve.smoothing_steps import with_smoothing, working_model
 
@@ -88,6 +89,7 @@ class Smoothed(NamedTuple):
     smooths: tuple[FittedSmooth, ...]
     parameters: dict[str, float]
     notes: tuple[str, ...]
+    random: RandomPosterior | None = None
 
     def with_bias(self, found: Covariance, dispersion: float) -> Covariance:
         """A sandwich plus the expected squared bias of smoothing, as in mgcv.
@@ -101,9 +103,15 @@ class Smoothed(NamedTuple):
 
 
 def smoothed(
-    problem: Problem, objective: Objective, solution: Solution
+    problem: Problem,
+    objective: Objective,
+    solution: Solution,
+    squares: np.ndarray | None = None,
 ) -> Job[Smoothed]:
-    """The Bayesian covariance, `(H + S)⁻¹`, and the effective degrees of freedom."""
+    """The Bayesian covariance, `(H + S)⁻¹`, and the effective degrees of freedom.
+
+    `squares` is `X'WX`, where the solution's Hessian is only its Schur complement.
+    """
     design, free, smoothing = problem.design, objective.free, solution.step.smoothing
     assert smoothing is not None
     hessian = getattr(solution.point, problem.family.information)
@@ -115,11 +123,11 @@ def smoothed(
     squared = objective.spread(np.einsum("ij,ji->i", influence, influence))
     test_df = 2 * edf - squared[: design.width]
     means = yield from _tensor_means(design)
-    fitted = []
+    fitted, squares = [], hessian if squares is None else squares
     for smooth in smooths(design):
         columns = smooth.columns[np.isin(smooth.columns, free)]
         totals = (float(own[columns].sum()) for own in (edf, test_df))
-        gram = _centred_gram(objective, hessian, columns, means[columns])
+        gram = _centred_gram(objective, squares, columns, means[columns])
         fitted.append(FittedSmooth(smooth.name, columns, *totals, gram, means[columns]))
     bread = Bread(free, inverse)
     predictor, bread = _centred(design, objective.predictor(solution.b), bread, means)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastglm.design.matrix import INTERCEPT, Design, Product
+from fastglm.design.matrix import INTERCEPT
 from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError
 from fastglm.kernels.block import Block, product
@@ -15,12 +15,6 @@ from fastglm.model.scoring import Scorer, gather_scores
 from fastglm.model.state import State
 
 OFFSET = "offset"
-
-
-def _name(design: Design, own: Product) -> str:
-    if own.term >= 0:
-        return design.formula.terms[own.term].name
-    return design.factors[own.factors[0]].variable.name
 
 
 def _by_term(
@@ -58,7 +52,7 @@ def predict_terms(
         spans[INTERCEPT] = [slice(0, 1)]
     for own in design.products:
         key = own.term if own.term >= 0 else f"effect {own.start}"
-        names += [] if key in spans else [_name(design, own)]
+        names += [] if key in spans else [design.name_of(own)]
         spans.setdefault(key, []).append(own.span)
     function = partial(_by_term, list(spans.values()), state.plain)
     scores = gather_scores(

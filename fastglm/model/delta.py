@@ -29,4 +29,9 @@ def delta_errors(state: State, gradient: np.ndarray) -> np.ndarray:
         units = (some[:, None] == np.arange(width)).astype(float)
         working[..., some] = gradient @ basis.to_plain(units).T
     g = working[..., rows, columns]
+    if state.random:
+        every = np.zeros((*g.shape[:-1], len(own)))
+        every[..., own], first = g, state.design.eliminated[0].start
+        by_level = gradient[..., 0, first:]
+        return np.sqrt(state.random.variance_of(every, by_level, covariance.matrix))
     return np.sqrt(((g @ covariance.matrix[np.ix_(own, own)]) * g).sum(axis=-1))

@@ -40,6 +40,8 @@ _HABITS = {
     "scale": "dispersion",
     "fittedvalues": "predict(data)",
     "predict_proba": "predict(data)",
+    "ranef": "random_effects",
+    "cov_re": "variances",
     "fixef": "fixed_effects",
     "rsquared": "r2",
     "iplot": "plot_coefficients(term)",
@@ -135,6 +137,24 @@ class Model:
         from fastglm.model.inference import smooth_tests
 
         return smooth_tests.table(self.state)
+
+    @property
+    def variances(self) -> "pd.Series":
+        """The random effects' variances: `g` for `(1 | g)`, `x | g` for `(0 + x | g)`."""
+        from fastglm.model import random_effects
+
+        return random_effects.variances(self.state)
+
+    @cached_property
+    def random_effects(self) -> "dict[str, pd.DataFrame]":
+        """For each of `variances`, a table with a row for each level.
+
+        It has the `estimate` and its `std_error`, the level's `rows` and `exposure`, and
+        its `credibility`: the weight of its own rows against the mean of all levels.
+        """
+        from fastglm.model import random_effects
+
+        return random_effects.by_level(self.state)
 
     @property
     def fixed_effects(self) -> "dict[str, pd.Series]":

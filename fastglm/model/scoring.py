@@ -72,7 +72,11 @@ class Scorer:
         positions = np.arange(count) if reading.kept is None else reading.kept
         counts = Counter(rows=count, missing=reading.dropped["missing"], unseen=0)
         matched = Matched(rows, positions, {}, counts)
-        if new_levels := self._new_levels(reading):
+        new_levels = self._new_levels(reading)
+        # The random effect of a new level is its mean, zero, whatever `unseen` says.
+        for at in new_levels.keys() & self.layout.group_rows.values():
+            matched.unknown[at] = new_levels.pop(at)
+        if new_levels:
             matched = self._with_new_levels(matched, new_levels)
         if len(self.null_space) and len(matched.rows):
             matched = self._with_undetermined(matched, batch, new_levels)
@@ -86,7 +90,8 @@ class Scorer:
             new = factor.codes(labels) < 0
             if new.any() and (mask := new[rows.codes[at]]).any():
                 response = self.layout.labelled and at == len(rows.labels) - 1
-                if self.unseen == "error" or response:
+                is_group = at in self.layout.group_rows.values()
+                if (self.unseen == "error" and not is_group) or response:
                     row = int(np.argmax(mask))
                     level = factor.spell(labels[int(rows.codes[at, row])].as_py())
                     advice = "Filter out such rows." if response else _ADVICE
@@ -107,7 +112,7 @@ class Scorer:
         count_rows(matched.counts, "unseen", by_name)
         if self.unseen == "nan":
             return matched.without(np.logical_or.reduce([*new_levels.values()]))
-        unknown = {}
+        unknown = dict(matched.unknown)
         for at, marks in new_levels.items():
             if design.has_reference(at):
                 codes[at, marks] = design.factors[at].reference

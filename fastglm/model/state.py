@@ -13,6 +13,7 @@ from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.first_stage import FirstStage
 from fastglm.solve.penalties import Penalty
+from fastglm.solve.random_effects import RandomPosterior
 from fastglm.sources.places import Place
 
 
@@ -109,6 +110,7 @@ class State:
     first_stage: FirstStage | None = field(default=None, kw_only=True)
     smooths: tuple[FittedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
+    random: RandomPosterior | None = None
 
     @property
     def family(self) -> Family:
@@ -139,9 +141,7 @@ class State:
             size = np.abs(self.predictor.basis.to_plain(direction))
             moves = (size > 1) | (aliased & (size > 0))
             names = (
-                design.formula.terms[product.term].name
-                if product.piece
-                else design.factors[product.factors[0]].variable.name
+                design.name_of(product)
                 for product in design.products
                 if moves[product.span].any()
             )

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fastglm.model import tables, thresholds
+from fastglm.model import random_effects, tables, thresholds
 from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 
@@ -54,6 +54,7 @@ class Summary:
             self.heading(),
             self._coefficients(),
             self._smooths(),
+            self._random_effects(),
             self.measures(),
             self.notes(),
         )
@@ -145,6 +146,17 @@ class Summary:
             cells = ("NA" if math.isnan(value) else f"{value:,.2f}" for value in values)
             rows.append([name, *cells, _p_value(p), _stars(p)])
         return _aligned(rows)
+
+    def _random_effects(self) -> list[str]:
+        if not self._state.random:
+            return []
+        table = random_effects.overview(self._state)
+        head = ["Random effects", "Levels", "Variance", "Std.Dev.", "Mean credibility"]
+        rows = [
+            [name, _count(levels), _number(variance), _number(sd), f"{mean:.3f}", ""]
+            for name, levels, variance, sd, mean in table.itertuples()
+        ]
+        return _aligned([[*head, ""], *rows])
 
     def _first_stage(self) -> list[str]:
         """The strength of the instruments, in a line for each endogenous column."""

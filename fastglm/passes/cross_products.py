@@ -8,6 +8,7 @@ import numpy as np
 from fastglm.design.basis import Basis
 from fastglm.design.matrix import Design
 from fastglm.kernels.block import add_transposed, product
+from fastglm.kernels.bordered import BorderedMatrix
 from fastglm.passes.columns import ColumnSubset, add_moments
 from fastglm.passes.derivatives import (
     add_curvature,
@@ -128,8 +129,10 @@ def subset_for(
     return None
 
 
-def submatrix(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def submatrix(matrix: np.ndarray | BorderedMatrix, indices: np.ndarray) -> np.ndarray:
     """These rows and columns."""
+    if isinstance(matrix, BorderedMatrix):
+        return matrix.among_others(indices)
     out = np.empty((len(indices), len(indices)))
     for at in range(0, len(indices), _PANEL):
         rows = matrix.take(indices[at : at + _PANEL], axis=0)

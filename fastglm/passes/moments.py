@@ -40,7 +40,7 @@ def has_moments(inputs: Inputs) -> bool:
     """Whether the loss is quadratic, in columns that need nothing learned but levels."""
     is_learned = any(v.transform in (*CURVES, "qcut") for v in inputs.predictors)
     is_quadratic = inputs.family is not None and inputs.family.quadratic
-    return is_quadratic and not (is_learned or inputs.keys or inputs.formula.absorbed)
+    return is_quadratic and not (is_learned or inputs.keys or inputs.coded_keys)
 
 
 @dataclass(frozen=True)

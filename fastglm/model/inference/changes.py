@@ -45,7 +45,11 @@ def _section(design: Design, products: Sequence[Product]) -> Section:
 
 def _holding(design: Design, variables: Sequence[Variable]) -> list[Product]:
     names = {variable.name for variable in variables}
-    return [p for p in design.products if any(v.name in names for v, _ in p.piece)]
+    random = zip(design.random, design.formula.random)
+    slopes = [p for p, effect in random if effect.slope and effect.slope.name in names]
+    return [
+        p for p in design.products if any(v.name in names for v, _ in p.piece)
+    ] + slopes
 
 
 class Slope(NamedTuple):

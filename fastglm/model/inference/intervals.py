@@ -1,5 +1,6 @@
 """Confidence intervals for predictions."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ import pandas as pd
 from fastglm.design.rows import Rows
 from fastglm.errors import Error
 from fastglm.kernels.block import Block, product
+from fastglm.model.random_effects import PredictorVariance
 from fastglm.model.scoring import Scorer, gather_scores
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value, require_covariance
+from fastglm.solve.roots import signed_root
 
 # The rows of the covariance's root that multiply a block together, to bound memory.
 _AT_ONCE = 16
@@ -21,29 +24,32 @@ def _root(state: State) -> tuple[np.ndarray, np.ndarray]:
     """Rows `r` and signs `s` such that the covariance is the sum of `s r r'`."""
     covariance = require_covariance(state, "an interval")
     own = covariance.indices < state.design.width
-    matrix = np.nan_to_num(covariance.matrix[np.ix_(own, own)])
-    scale = np.sqrt(np.abs(matrix.diagonal())) + 1e-300
-    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
-    root = np.zeros((len(values), state.design.width))
-    root[:, covariance.indices[own]] = (vectors * np.sqrt(np.abs(values))).T * scale
-    if np.isnan(covariance.matrix).any():
-        values[:] = np.nan
-    return root, np.sign(values)
+    rows, signs = signed_root(covariance.matrix[np.ix_(own, own)])
+    root = np.zeros((len(rows), state.design.width))
+    root[:, covariance.indices[own]] = rows
+    return root, signs
+
+
+def _variances(
+    root: np.ndarray, signs: np.ndarray, rows: Rows, block: Block
+) -> np.ndarray:
+    """The variance of each row's predictor."""
+    variance = np.zeros(len(rows))
+    for at in range(0, len(root), _AT_ONCE):
+        parts = product(block, root[at : at + _AT_ONCE])
+        variance += np.einsum("i,ij,ij->j", signs[at : at + _AT_ONCE], parts, parts)
+    return variance
 
 
 def _bounds(
-    root: np.ndarray,
-    signs: np.ndarray,
+    variances: Callable[[Rows, Block], np.ndarray],
     critical: float,
     scorer: Scorer,
     rows: Rows,
     block: Block,
 ) -> np.ndarray:
     """Each row's mean, and the means at both ends of its predictor's Wald interval."""
-    predictor, variance = scorer.predictor, np.zeros(block.rows)
-    for at in range(0, len(root), _AT_ONCE):
-        parts = product(block, root[at : at + _AT_ONCE])
-        variance += np.einsum("i,ij,ij->j", signs[at : at + _AT_ONCE], parts, parts)
+    predictor, variance = scorer.predictor, variances(rows, block)
     (eta,) = scorer.eta(rows, block)
     # A row at a separated fit's limit has no interval.
     variance[predictor.pushed(np.zeros((1, block.rows)), block)[0] != 0] = np.nan
@@ -70,6 +76,11 @@ def predict_interval(
             else "absorbed effects, which have no covariance"
         )
         raise Error(f"predict_interval is not available for a model with {reason}.")
-    function = partial(_bounds, *_root(state), critical_value(state, level))
+    variances = (
+        PredictorVariance.of(state)
+        if state.random
+        else partial(_variances, *_root(state))
+    )
+    function = partial(_bounds, variances, critical_value(state, level))
     scores = gather_scores(state, data, function, 3, unseen, offset, memory)
     return pd.DataFrame(scores.T, columns=["mean", "lower", "upper"])

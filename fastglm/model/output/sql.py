@@ -84,8 +84,10 @@ class _Printer:
         return ((test, "NULL") for test in dict.fromkeys(tests))
 
     def refused(self) -> Branches:
-        """The rows outside a `cut`, and those with an unseen level."""
-        for levels in self.factors:
+        """The rows outside a `cut`, and those with an unseen level of a fixed effect."""
+        for at, levels in enumerate(self.factors):
+            if at in self._design.layout.group_rows.values():
+                continue
             variable, faults = levels.factor.variable, {}
             if isinstance(levels, Bands) and variable.transform == "cut":
                 faults["a value outside its breaks"] = levels.outside()

@@ -51,8 +51,11 @@ def check_design(design: Design) -> None:
         all(v.transform == "i" or not v.times for v in variables), "only i() multiplies"
     )
     expect(
-        all(key.parts for key in formula.absorbed), "an absorbed effect has no column"
+        all(key.parts for key in layout.inputs.coded_keys), "an effect has no column"
     )
+    expect(not (formula.random and formula.absorbed), "it mixes two kinds of effect")
+    for effect in design.random:
+        expect(effect.size == effect.cells, "a random slope has several columns")
     expect(
         all(key.intercept or key.slopes for key in formula.absorbed)
         and not any(slope.transform for slope in formula.absorbed_slopes),
@@ -82,7 +85,7 @@ def _check_factor(factor: Factor, layout: VariableLayout) -> None:
         expect((np.diff(breaks) > 0).all(), f"the breaks of {name} do not increase")
         _expect_indices(name, labels.to_pylist(), 0, len(breaks) - 1)
         return
-    absorbed = {key.name: key.parts for key in layout.inputs.formula.absorbed}
+    absorbed = {key.name: key.parts for key in layout.inputs.coded_keys}
     parts = absorbed[name] if variable.transform == ABSORBED else (variable.expr,)
     # Several columns give labels of text. A dictionary counts as text, whatever it holds.
     kind = result_kind(parts[0], layout.kinds) if len(parts) == 1 else "time"

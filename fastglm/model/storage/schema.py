@@ -17,6 +17,11 @@ from fastglm.model.state import History, State, Statistics
 from fastglm.model.storage import parts
 from fastglm.model.storage.consistency import check_design, check_state, expect
 from fastglm.model.storage.parts import Floats, Index, Saved, SavedKey, SavedVariable
+from fastglm.model.storage.random_effects import (
+    SavedPosterior,
+    read_posterior,
+    write_posterior,
+)
 
 
 class SavedRandomEffect(Saved):
@@ -101,6 +106,7 @@ class SavedModel(Saved):
     null_space: Floats = field(default_factory=lambda: Floats(0))
     smooths: tuple[parts.SavedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
+    random: SavedPosterior | None = None
 
 
 # These are saved under the names that they have in `State`.
@@ -150,6 +156,8 @@ def write_state(state: State) -> dict[str, Any]:
         "statistics": {name: float(v) for name, v in vars(state.statistics).items()},
         "history": vars(state.history),
     }
+    if state.random:
+        fields["random"] = write_posterior(state.random)
     return parts.written(fields)
 
 
@@ -160,7 +168,8 @@ def read_state(fields: dict[str, Any]) -> State:
     found = saved.restore()
     state = State(_read_design(found), **{name: found[name] for name in _STATE_FIELDS})
     check_state(state)
-    return state
+    random = read_posterior(found["random"], state.design, state.covariance)
+    return replace(state, random=random)
 
 
 def _read_design(found: dict[str, Any]) -> Design:

@@ -1,0 +1,92 @@
+"""Newton steps for a model with random effects, whose largest factor is eliminated."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastglm.kernels.bordered import BorderedMatrix
+from fastglm.passes.bordered import with_bordered_hessian
+from fastglm.passes.objective import Point
+from fastglm.passes.sweep import Job
+from fastglm.solve.bordered import BorderedWorkingModel, EliminatedLevels
+from fastglm.solve.newton_cholesky import exact_step
+from fastglm.solve.smoothing_steps import SmoothingNewton, with_smoothing
+from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver
+
+# Under these links, curvature changes about e-fold as a predictor moves by 1.
+_EXPONENTIAL_LINKS = ("log", "logit", "cloglog")
+
+
+def bordered(point: Point, kind: str) -> BorderedMatrix:
+    """The observed or the expected Hessian of a point that `BorderedNewton` evaluated."""
+    return getattr(point, kind)
+
+
+@dataclass
+class BorderedNewton(SmoothingNewton):
+    """Takes the usual step in the other parameters, after eliminating the levels."""
+
+    def evaluate(self, b: np.ndarray) -> Job[Point]:
+        """The loss, gradient and bordered Hessians."""
+        return with_bordered_hessian(self.objective, b)
+
+    def step(self, point: Point) -> Job[Step]:
+        """The step from a point, with the `smoothing` that it was taken under."""
+        yield from ()
+        self.smoothing.update(self._working_model(point))
+        self.penalty = with_smoothing(self.penalty, self.smoothing.diagonal)
+        return self._eliminated_step(point)._replace(smoothing=copy(self.smoothing))
+
+    def _working_model(self, point: Point) -> BorderedWorkingModel:
+        """The counterpart of `smoothing_steps.working_model`."""
+        family, hessian = self.objective.family, bordered(point, "expected")
+        if family.auxiliary and not family.is_ordinal:
+            hessian = hessian.decoupled(len(hessian) - family.auxiliary)
+        pearson = point.sums["pearson"] if family.estimates_dispersion else 0.0
+        return BorderedWorkingModel(point.b, point.gradient, hessian, pearson)
+
+    def _eliminated_step(self, point: Point) -> Step:
+        """Newton's step, or Fisher's if some level's observed curvature is not positive."""
+        ridge = self.smoothing.diagonal
+        used = expected = EliminatedLevels.of(bordered(point, "expected"), ridge)
+        is_exact = point.observed is point.expected
+        if not is_exact:
+            observed = EliminatedLevels.of(bordered(point, "observed"), ridge)
+            if is_exact := bool((observed.pivots > 0).all()):
+                used = observed
+        hessian, others = used.hessian, used.hessian.others
+        gradient = point.gradient.copy()
+        gradient[hessian.levels] += (ridge * point.b)[hessian.levels]
+        reduced = replace(
+            point,
+            b=point.b[others],
+            gradient=used.reduced(gradient),
+            observed=used.complement,
+            expected=expected.complement,
+        )
+        penalty = self.penalty.restricted(others, len(ridge))
+        step = exact_step(StepSolver(self.objective, penalty, self.rule), reduced)
+        delta = used.completed(-gradient, step.delta)
+        curved = float(delta @ (hessian @ delta))
+        return step._replace(
+            delta=delta,
+            squared=max(curved + float(ridge @ delta**2), 0.0),
+            change=float(point.gradient @ delta) + curved / 2,
+            relative_error=step.relative_error if is_exact else UNKNOWN_ERROR,
+        )
+
+    def propose(self, point: Point, step: Step, drift: float) -> np.ndarray:
+        """The step's end, with each long move of a level's intercept made logarithmic.
+
+        Under a log link, a level with 50 times its expected count gets a step of 49,
+        where `log(50)` is right. The line search would shorten every level's for it.
+        """
+        delta, design = step.delta.copy(), self.objective.design
+        if self.objective.family.link in _EXPONENTIAL_LINKS:
+            for effect, own in zip(
+                design.eliminated, bordered(point, "expected").levels
+            ):
+                far = own[(np.abs(delta[own]) > 1) & effect.indicator]
+                delta[far] = np.sign(delta[far]) * (1 + np.log(np.abs(delta[far])))
+        return point.b + delta
