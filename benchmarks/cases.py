@@ -406,19 +406,52 @@ def _distributed() -> list[Case]:
     ]
 
 
+def _against_bam(name: str, about: str, faster: float, group: str = "") -> Case:
+    """Smooths of `motor`'s four numbers, and a random intercept for any `group`.
+
+    `bam` rounds the numbers, so its optimum is only near the exact one.
+    """
+
+    def formula(smooth: str, random: str) -> str:
+        terms = [*map(smooth.format, MOTOR.numbers), *MOTOR.factors]
+        terms += [random.format(group)] if group else []
+        return f"claims ~ {' + '.join(terms)} + offset(log(exposure))"
+
+    options = {"formula": formula("s({}, bs='cr')", "s({}, bs='re')")}
+    peer = Entrant("mgcv's `bam`, discrete", "peers.bam", MOTOR, options)
+    fastglm = ours(MOTOR, formula=formula("s({})", "(1 | {})"))
+    return Case(name, about, fastglm, peer, faster=faster, same_optimum=False)
+
+
+def _many_random_effects() -> Case:
+    shops = lake("panel", levels=(100_000, 30), absorbed=False)
+    fixed = f"y ~ {' + '.join(shops.numbers)} + f1"
+    return Case(
+        "random-levels",
+        "Poisson, a random intercept of 100,000 levels",
+        ours(shops, formula=f"{fixed} + (1 | f0)"),
+        ours(shops, "the same factor absorbed", formula=f"{fixed} | f0"),
+        same_optimum=False,
+    )
+
+
 def _against_r() -> list[Case]:
-    """Cases whose peer needs `Rscript` on the path, with the package `ordinal`."""
+    """Cases whose peer needs `Rscript` on the path, with `ordinal` and `mgcv`."""
     graded = replace(MOTOR, rows=500_000)
     formula = "grade ~ age + car_age + bonus + power + fuel + brand + region"
     peer = Entrant("R's `ordinal::clm`", "peers.clm", graded, {"formula": formula})
     fastglm = ours(graded, formula=formula, family="ordinal")
-    return [Case("ordinal", "five ordered grades", fastglm, peer, faster=40)]
+    return [
+        Case("ordinal", "five ordered grades", fastglm, peer, faster=40),
+        _against_bam("smooth", "Poisson, four smooths", 20),
+        _against_bam("credibility", "the same, and 500 random effects", 15, "car"),
+    ]
 
 
 TABLES = {
     "workloads": _workloads(),
     "memory": _memory(),
-    "shapes": _shapes(),
+    "shapes": [*_shapes(), _many_random_effects()],
     "reads": _reads(),
     "scaling": _scaling(),
     "large": _large(),

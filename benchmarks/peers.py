@@ -37,6 +37,15 @@ rows$grade <- ordered(rows$grade)
 time <- system.time(model <- clm(as.formula(commandArgs(TRUE)[1]), data = rows))
 cat(time[["elapsed"]], sprintf("%.17g", -2 * model$logLik))
 """
+BAM_SCRIPT = """
+suppressPackageStartupMessages(library(mgcv))
+rows <- read.csv("rows.csv", stringsAsFactors = TRUE)
+given <- commandArgs(TRUE)
+time <- system.time(model <- bam(
+  as.formula(given[1]), poisson(), rows, discrete = TRUE, nthreads = as.integer(given[2])
+))
+cat(time[["elapsed"]], sprintf("%.17g", deviance(model)))
+"""
 
 
 def decode(workload: Workload, lake: Path, clock: Clock) -> None:
@@ -222,11 +231,21 @@ def pyfixest_linear(workload: Workload, lake: Path, clock: Clock) -> dict[str, A
 
 
 def clm(workload: Workload, lake: Path, clock: Clock, formula: str) -> dict[str, Any]:
-    """Fit with R's `ordinal::clm`. R times itself, and leaves out reading the file."""
+    """Fit with R's `ordinal::clm`."""
+    return _in_r(lake, clock, CLM_SCRIPT, formula)
+
+
+def bam(workload: Workload, lake: Path, clock: Clock, formula: str) -> dict[str, Any]:
+    """Fit a Poisson model with mgcv's discrete `bam`, on all the cores."""
+    return _in_r(lake, clock, BAM_SCRIPT, formula, str(os.cpu_count()))
+
+
+def _in_r(lake: Path, clock: Clock, script: str, *arguments: str) -> dict[str, Any]:
+    """R times itself, and leaves out reading the file."""
     pyarrow.csv.write_csv(pq.read_table(lake), "rows.csv")
     with clock:
         output = subprocess.check_output(
-            ["Rscript", "-e", CLM_SCRIPT, formula], text=True
+            ["Rscript", "-e", script, *arguments], text=True
         )
     seconds, deviance = map(float, output.split())
     return {"seconds": seconds, "peak": 0, "objective": [deviance]}
