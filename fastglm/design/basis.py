@@ -106,6 +106,31 @@ class Basis:
         out[..., 0] -= out[..., 1 : 1 + len(self.centre)] @ self.centre
         return out
 
+    def on_working(
+        self, columns: np.ndarray, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Some plain coefficients as mixes of working ones: their columns, and a row each.
+
+        That is `to_plain`, transposed.
+        """
+        parts = []
+        for column in columns:
+            row = np.zeros(width)
+            row[column] = 1
+            row[1 : 1 + len(self.centre)] -= row[0] * self.centre
+            for step in self.cells:
+                row[step.span(step.start)] -= (
+                    row[step.span(step.earlier)] * step.multiples
+                )
+            if len(self.targets):
+                row[self.targets] = self.mixes @ row
+            parts.append((np.flatnonzero(row), row[row != 0]))
+        used = np.unique(np.concatenate([columns, *(at for at, _ in parts)]))
+        mixes = np.zeros((len(columns), len(used)))
+        for mix, (at, values) in zip(mixes, parts):
+            mix[np.searchsorted(used, at)] = values
+        return used, mixes
+
     def to_working(self, plain: np.ndarray) -> np.ndarray:
         """The inverse of `to_plain`."""
         out = plain.copy()

@@ -4,7 +4,7 @@ A job, such as a whole fit, is a generator that yields queries and is sent their
 So any number of jobs can advance together, each pass answering the queries of all.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -202,12 +202,15 @@ class _Masked:
 
 def masked(job: Job[T], mask: RowMask | None) -> Job[T]:
     """The same job on the rows that a mask keeps."""
-    if mask is None:
-        return (yield from job)
+    return job if mask is None else wrapped(job, partial(_Masked, mask=mask))
+
+
+def wrapped(job: Job[T], wrap: Callable[[Query], Query]) -> Job[T]:
+    """The same job, with each of its queries wrapped in another."""
     try:
         queries = next(job)
         while True:
-            queries = job.send((yield [_Masked(query, mask) for query in queries]))
+            queries = job.send((yield [wrap(query) for query in queries]))
     except StopIteration as stop:
         return stop.value
 

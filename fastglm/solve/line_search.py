@@ -40,7 +40,7 @@ def line_search(
         (at.gradient + solver.penalty.times(at.b)) @ move for at in (point, trial)
     )
     too_short = after < _STILL_STEEP * before < 0 and solver.penalty.smooth
-    if not too_short or drift <= LARGE_DRIFT:
+    if not too_short or drift <= LARGE_DRIFT or solver.penalty.constraints:
         return trial
     values = yield from _values(solver, point, move, _LONGER)
     share = _LONGER[np.argmax(values <= values.min() + solver.negligible(trial))]

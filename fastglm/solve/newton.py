@@ -36,7 +36,7 @@ class Solution(NamedTuple):
 def first_valid(solver: StepSolver, starts: Iterable[np.ndarray]) -> Job[Point]:
     """The sums at the first start that gives every row a valid mean."""
     for start in starts:
-        point = yield from solver.evaluate(start)
+        point = yield from solver.evaluate(solver.penalty.feasible(start))
         if point.valid:
             return point
     raise ConvergenceError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastglm.solve.cholesky import IndefiniteError, factorise
 from fastglm.solve.coordinate_descent import CoordinateDescent, Group
+from fastglm.solve.inequalities import Inequalities
 
 # SciPy's sparse arrays, which are imported only when a fit has a quadratic penalty.
 SparseMatrix = Any
@@ -23,16 +24,18 @@ def diagonal_matrix(diagonal: np.ndarray) -> SparseMatrix:
 class PenaltyFunction:
     """`b'Sb / 2 + sum(l1 * |b|)`, plus the length of each group. None stands for zeros.
 
-    `S`, the `quadratic`, is any sparse positive semi-definite matrix.
+    `S`, the `quadratic`, is any sparse positive semi-definite matrix. Given
+    `constraints`, a search keeps to the points that meet them.
     """
 
     quadratic: SparseMatrix | None = None
     l1: np.ndarray | None = None
     groups: tuple[Group, ...] = ()
+    constraints: Inequalities | None = None
 
     @property
     def smooth(self) -> bool:
-        """Whether it is only a quadratic."""
+        """Whether it is only a quadratic, within any constraints."""
         return self.l1 is None and not self.groups
 
     def value(self, b: np.ndarray) -> float:
@@ -60,15 +63,23 @@ class PenaltyFunction:
         return found
 
     def restricted(self, chosen: np.ndarray, size: int) -> "PenaltyFunction":
-        """The penalty on some of `size` parameters, which hold whole groups or none."""
+        """The penalty on some of `size` parameters, with the others at zero."""
         indices = np.full(size, -1)
         indices[chosen] = np.arange(len(chosen))
-        groups = (g._replace(members=indices[g.members]) for g in self.groups)
+        groups = []
+        for members, weights in self.groups:
+            if (kept := indices[members] >= 0).any():
+                groups.append(Group(indices[members[kept]], weights[kept]))
         return PenaltyFunction(
             None if self.quadratic is None else self.quadratic[chosen][:, chosen],
             None if self.l1 is None else self.l1[chosen],
-            tuple(group for group in groups if group.members[0] >= 0),
+            tuple(groups),
+            self.constraints and self.constraints.restricted(chosen),
         )
+
+    def feasible(self, b: np.ndarray) -> np.ndarray:
+        """The nearest point that meets the constraints."""
+        return self.constraints.nearest(b) if self.constraints else b
 
     def added_to(self, hessian: np.ndarray) -> np.ndarray:
         """`hessian + S`."""
@@ -97,8 +108,14 @@ class PenaltyFunction:
             factor = factorise(hessian)
             if factor.indefinite:
                 raise IndefiniteError
+            if self.constraints:
+                return self.constraints.step(b, gradient, factor), not factor.kept.all()
             return -factor.solve(gradient), not factor.kept.all()
         l1 = np.zeros(len(b)) if self.l1 is None else self.l1
+        if self.constraints:
+            return self.constraints.descend(
+                b, gradient, hessian, l1, self.groups, precision
+            )
         descent = CoordinateDescent(l1, self.groups, hessian)
         return descent.minimise(b, gradient, precision)
 

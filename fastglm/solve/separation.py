@@ -23,6 +23,7 @@ from fastglm.passes.recession import (
 )
 from fastglm.passes.sweep import Job, ask, together
 from fastglm.solve.cholesky import factorise
+from fastglm.solve.inequalities import Inequalities
 from fastglm.solve.normal_equations import NormalEquations, summed_border
 from fastglm.solve.null_space import whole_factors
 from fastglm.solve.rank import ALIASED
@@ -75,13 +76,14 @@ class SeparationDetector:
 
     `spreads` holds each parameter's sum of squares. With `many`, they are too many for a
     matrix, and projections use conjugate gradients. Both methods raise `SeparatedError`
-    if they find one.
+    if they find one that the `constraints` allow.
     """
 
     objective: Objective
     indices: np.ndarray
     spreads: np.ndarray
     many: bool
+    constraints: Inequalities | None = None
     _last_tried: float = field(default=math.inf, init=False)
 
     def on_crawl(self, point: Point, step: Step) -> Job[None]:
@@ -106,7 +108,7 @@ class SeparationDetector:
         """Project and test. Rows that the result takes the wrong way stay in the next round."""
         for _ in range(_MOST_ROUNDS):
             direction = yield from self._projected(rows, direction)
-            if not direction.any():
+            if not (direction.any() and self._is_allowed(direction)):
                 return
             sums = yield from ask(MarginCounts(rows.predictor, direction))
             ahead = 2.0 ** (np.flatnonzero(sums["ahead"]) - EXPONENT_SHIFT)
@@ -123,6 +125,14 @@ class SeparationDetector:
             rows = replace(
                 rows, candidates=(*rows.candidates, Candidate(direction, 0.0))
             )
+
+    def _is_allowed(self, direction: np.ndarray) -> bool:
+        """Whether no constraint stops a fit that runs this way."""
+        if not self.constraints:
+            return True
+        return bool(
+            (self.constraints.rates(direction.ravel(), self.spreads) >= 0).all()
+        )
 
     def _projected(self, rows: StayingRows, direction: np.ndarray) -> Job[np.ndarray]:
         """The part of a direction that moves none of the rows which stay."""
