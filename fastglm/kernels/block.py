@@ -122,7 +122,7 @@ def _as_factors(block: Block) -> tuple[list[Tabulated], Block | None]:
     single = [t for t in block.tabulated if t.tensor.forms[0].values == 1]
     if not single:
         return single, None
-    single.sort(key=lambda curves: curves.scale is not None)
+    single.sort(key=lambda t: t.entries(t.tensor.forms[0])[1] is not ONES)
     codes, slots, width = [], [], 0
     scales: list[np.ndarray] = []
     for at, curves in enumerate(single):

@@ -70,7 +70,8 @@ class Gram:
             self._add_counts(block, weights)
         elif len(slots):
             by_row = aligned_zeros(_TILE, padded(stored + 1))
-            _mixed(*dense, *sparse, tiles, by_row, self._dense, self._cross)
+            rows = (*dense, *sparse)
+            _mixed(*rows, tiles, by_row, self._dense, self._cross)
         elif len(weights) >= _MANY and stored >= _MANY:
             self._add_many(block, weights, tiles)
         else:

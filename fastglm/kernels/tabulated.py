@@ -251,7 +251,7 @@ class Tabulated:
             count *= wide
         if self.level is not None:
             parts.append((self.level, self.tensor.levels))
-        cells = parts[0][0].astype(kind, copy=False)
+        cells: np.ndarray = parts[0][0].astype(kind, copy=False)
         for own_cells, tall in parts[1:]:
             cells = cells * kind(tall) + own_cells.astype(kind, copy=False)
         return cells, values

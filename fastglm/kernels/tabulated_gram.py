@@ -34,6 +34,10 @@ class _Side(NamedTuple):
     zeroed: tuple[int, ...] = ()
     scaled: bool = False
 
+    def marks(self, form: Form) -> bool:
+        """Whether each row only marks its cell with a one."""
+        return form.values == 1 and not self.scaled and "columns" not in form.ways
+
     def gather(self, form: Form, sums: np.ndarray) -> np.ndarray:
         if self.tensor is None:
             return sums.reshape(-1, sums.shape[2])
@@ -132,8 +136,8 @@ def _marginals(sides: list[_Side], tables: list[_Table]) -> dict[int, tuple[int,
     counts = {
         at: table
         for at, table in enumerate(tables)
-        if table.right_form.values == 1
-        and not (sides[table.left].scaled or sides[table.right].scaled)
+        if sides[table.left].marks(table.left_form)
+        and sides[table.right].marks(table.right_form)
     }
     sources = {}
     for at, table in counts.items():

@@ -17,7 +17,15 @@ from fastglm.kernels.block import Block, add_transposed, product
 from fastglm.kernels.gram import Gram
 from fastglm.kernels.tabulated import Tabulated, Tensor
 
-KINDS = "coded cr", "many coded cr", "plain cr", "plain bs", "coded bs", "coded poly"
+KINDS = (
+    "coded cr",
+    "many coded cr",
+    "plain cr",
+    "plain bs",
+    "coded bs",
+    "coded poly",
+    "coded scale",
+)
 
 
 def one_curve(rng, kind, rows):
@@ -31,6 +39,8 @@ def one_curve(rng, kind, rows):
         curve = curves.b_spline(Variable("x", Column("x"), "bs"), knots[[0, 1, -1]])
     else:
         curve = curves.rough_polynomials(values, np.ones(len(values)), 2)
+        if "scale" in kind:
+            curve = replace(curve, table=curve.table[:, 1:2].copy())
     columns = curve.columns(values[codes]).T
     if "coded" in kind:
         return curve.margin(values), codes, columns
@@ -59,7 +69,7 @@ def make_block(rng, terms, stored, rows):
             columns = rowwise(columns, np.eye(levels)[level])
         else:
             dense += [-1] * columns.shape[1]
-        zeroed = (1, columns.shape[1] - 1) if zeroes else ()
+        zeroed = (columns.shape[1] // 2, columns.shape[1] - 1) if zeroes else ()
         columns[:, zeroed] = 0
         tensor = Tensor(x.shape[1], margins, levels or 1)
         tabulated.append(Tabulated(tensor, own, level, scale, zeroed))
@@ -136,6 +146,16 @@ def test_squares_are_the_diagonal(case):
     block, x, (weights, *_) = case
     for own in block.tabulated:
         assert_close(own.squares(weights), weights @ x[:, own.tensor.span] ** 2)
+
+
+def test_a_curve_of_one_column_is_not_taken_for_a_count():
+    rng = np.random.default_rng(0)
+    kinds = ["coded scale", "coded cr"], ["coded cr"], ["coded bs"]
+    block, x = make_block(rng, [(own, 0, False, False) for own in kinds], 0, 50)
+    gram, w, b = Gram(block), rng.normal(size=(1, 50)), np.ones((1, block.width))
+    gram.add(block, w)
+    assert_close(gram.matrix(), x.T @ (x * w.T))
+    assert_close(product(block, b), b @ x.T)
 
 
 def test_sums_go_on_after_they_are_folded_copied_and_sent():
