@@ -94,6 +94,16 @@ class _ResponseSums:
                 sums.add("exposure", np.exp(view.offset) @ weight)
 
 
+def _moments(sums: Sums) -> tuple[np.ndarray, np.ndarray]:
+    mean = sums["y"] / sums["weight"]
+    return mean, np.maximum(sums["squares"] / sums["weight"] - mean**2, 0)
+
+
+def response_moments() -> Job[tuple[np.ndarray, np.ndarray]]:
+    """The weighted mean and variance of each column of the response."""
+    return _moments((yield from ask(_ResponseSums())))
+
+
 @dataclass(frozen=True, eq=False)
 class _Regression:
     """The normal equations for a start by least squares on the link's scale.
@@ -139,8 +149,7 @@ def cold_starts(objective: Objective, every: bool = False) -> Job[list[np.ndarra
     """
     family, design, k = objective.family, objective.design, objective.family.predictors
     sums = yield from ask(_ResponseSums())
-    mean = sums["y"] / sums["weight"]
-    variance = np.maximum(sums["squares"] / sums["weight"] - mean**2, 0)
+    mean, variance = _moments(sums)
     eta, auxiliary = np.split(family.start(mean, variance), [k])
 
     def start(coefficients: np.ndarray) -> np.ndarray:

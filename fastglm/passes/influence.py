@@ -10,6 +10,10 @@ from fastglm.passes.derivatives import row_terms, weighted
 from fastglm.passes.predictor import Predictor
 from fastglm.passes.sweep import Sums, View
 
+# Stretches a mix of a row's values, whose fraction is then as good as uniform, yet hardly
+# moved by rounding.
+_STRETCH = 1e5
+
 
 @dataclass(frozen=True, eq=False)
 class Leverage:
@@ -85,21 +89,62 @@ class Ranked:
 
 @dataclass(frozen=True, eq=False)
 class Influential:
-    """Finds the `most` rows of greatest leverage or loss, each as a multiple of its mean."""
+    """Finds the `most` rows of greatest leverage, curvature or loss.
+
+    Each counts as a multiple of its mean over all rows.
+    """
 
     leverage: Leverage
     mean_loss: float
+    mean_curvature: float
     most: int
 
     def scores(self, view: View) -> np.ndarray:
         """Each row's score, whatever its chance of being in a sample."""
-        rows = view.rows
-        loss = weighted(row_terms(self.leverage.predictor, view)[1].loss(), view.weight)
+        rows, terms = view.rows, row_terms(self.leverage.predictor, view)[1]
+        shares = np.abs(terms.loss()) / self.mean_loss
+        shares = weighted(
+            shares + terms.expected()[0] / self.mean_curvature, view.weight
+        )
         if rows.sampling_weight is not None:
-            loss = loss / rows.sampling_weight[rows.window]
-        scores = self.leverage.of(view) + np.abs(loss) / self.mean_loss
+            shares /= rows.sampling_weight[rows.window]
+        scores = self.leverage.of(view) + shares
         return np.where(np.isnan(scores), np.inf, scores)
 
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
         sums.add("rows", Ranked(view.rows, self.scores(view), self.most).best())
+
+
+@dataclass(frozen=True, eq=False)
+class PrioritySample:
+    """Finds the `most` rows of greatest priority: importance over a uniform number.
+
+    The number is a function of the row's own values, so the sample does not depend on
+    the rows' order. A row is important for its weight, its leverage, and how far its
+    response lies from the `mean`, beside the `variance`.
+    """
+
+    leverage: Leverage
+    mean: np.ndarray
+    variance: np.ndarray
+    most: int
+
+    def _scores(self, view: View) -> np.ndarray:
+        return (view.y - self.mean[:, None]) / np.sqrt(self.variance[:, None])
+
+    def importance(self, view: View) -> np.ndarray:
+        """Each row's importance."""
+        surprise = (self._scores(view) ** 2).mean(axis=0)
+        return weighted(1 + self.leverage.of(view) + surprise, view.weight)
+
+    def add(self, sums: Sums, view: View) -> None:
+        """Add one view's share."""
+        block = view.block(self.leverage.predictor.basis)
+        mixed = product(block, self.leverage.draws[:1])[0]
+        mixed += np.sqrt(2 + np.arange(len(view.y))) @ self._scores(view)
+        if view.offset is not None:
+            mixed += view.offset
+        uniform = 1 - (mixed * _STRETCH) % 1
+        priorities = self.importance(view) / uniform
+        sums.add("rows", Ranked(view.rows, priorities, self.most).best())
