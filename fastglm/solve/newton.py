@@ -68,11 +68,9 @@ def newton(
         decrement = math.sqrt(step.squared / objective.dispersion(point, step.change))
         longest = max(longest, step.squared)
         slow = step.squared > _SLOW_SHRINKING * before
-        crawling = slow and min(decrement, step.squared) < 1
         worn_out = step.squared <= _SHRUNK_TO_ROUNDING * longest
-        drift = yield from _drift(
-            solver, point, step, decrement, pilot, crawling or worn_out
-        )
+        crawling = worn_out or (slow and min(decrement, step.squared) < 1)
+        drift = yield from _drift(solver, point, step, decrement, pilot, crawling)
         if solver.rule.is_met(step, decrement, drift):
             return solution
         if slow and _is_rounding(point, step, drift):

@@ -130,6 +130,13 @@ def test_a_long_tail_takes_few_passes(family):
     assert fit("y ~ x", hard(family, 60_000), family=family).passes <= 15
 
 
+def test_cauchit_with_few_events_takes_few_passes():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=60_000)
+    data = pd.DataFrame({"x": x, "y": 1 * (rng.random(60_000) < special.expit(x - 7))})
+    assert fit("y ~ x", data, family="binomial", link="cauchit").passes <= 15
+
+
 def test_predictions_across_unconnected_groups_are_refused():
     rng, worker = np.random.default_rng(0), np.arange(400) // 4
     firm = rng.integers(5, size=400) + 5 * (worker >= 50)

@@ -228,3 +228,7 @@ def check_against_linear_programme(seed, family, link):
 @pytest.mark.parametrize("seed", range(15))
 def test_tiny_data_are_separated_as_a_linear_programme_says(seed, family, link):
     check_against_linear_programme(seed, family, link)
+
+
+def test_a_last_row_that_one_step_fits_perfectly_is_separated():
+    check_against_linear_programme(200, "binomial", "cloglog")
