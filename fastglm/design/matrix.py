@@ -21,7 +21,7 @@ from fastglm.errors import FormulaError
 from fastglm.expressions import unparse
 from fastglm.kernels.block import Block
 from fastglm.kernels.columns import recode
-from fastglm.kernels.tabulated import Tabulated, Tensor
+from fastglm.kernels.tabulated import MOST_LOOKED_UP, SharedEntries, Tabulated, Tensor
 
 INTERCEPT = "Intercept"
 # The term of a random effect's product.
@@ -359,9 +359,9 @@ class Design:
                 len(own) == len(product.curves) <= MOST_TABULATED_CURVES
                 and product.size >= LEAST_TABULATED * product.cells
             ):
-                tensors[product.start] = Tensor(
-                    product.start, tuple(own), product.cells
-                )
+                tensor = Tensor(product.start, tuple(own), product.cells)
+                if tensor.forms[0].size <= MOST_LOOKED_UP:
+                    tensors[product.start] = tensor
         return tensors
 
     @cached_property
@@ -419,6 +419,7 @@ class Design:
         number = cache(rows.number)
         numbers: list[np.ndarray] = []
         codes: list[np.ndarray] = []
+        shared: SharedEntries = {}
         dense, slots, tabulated = [], [], []
         for product in self.products:
             scales = [number(at) for at in product.numbers]
@@ -426,7 +427,7 @@ class Design:
             scale, cell = reduce(_times, scales, None), self._cells(rows, product)
             if tensor := tensors.get(product.start):
                 own = self._curve_numbers(rows, product)
-                tabulated.append(Tabulated(tensor, own, cell, scale))
+                tabulated.append(Tabulated(tensor, own, cell, scale, shared=shared))
                 if product.dense:
                     dense += [-1] * product.size
                 continue

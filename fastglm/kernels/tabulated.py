@@ -95,6 +95,9 @@ class Margin:
         return np.zeros_like(cells), columns
 
 
+SharedEntries: TypeAlias = dict[tuple[Margin, Way], Entries]
+
+
 def _padded(table: np.ndarray) -> np.ndarray:
     """A contiguous table whose last axis is as long as a row of values."""
     count = table.shape[-1]
@@ -223,7 +226,7 @@ class Tabulated:
     level: np.ndarray | None = None
     scale: np.ndarray | None = None
     zeroed: tuple[int, ...] = ()
-    shared: dict[tuple[Margin, Way], Entries] = field(default_factory=dict)
+    shared: SharedEntries = field(default_factory=dict)
     _made: dict[Form, Entries] = field(default_factory=dict)
 
     def entries(self, form: Form) -> Entries:
