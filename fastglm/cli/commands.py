@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import fastglm
-from fastglm.cli import options, printing
+from fastglm.cli import constraints, options, printing
 from fastglm.files import check_output
 
 
@@ -59,6 +59,8 @@ def program() -> None:
     help="Such as 'ridge(1e-6)', 'lasso(0.01, standardize=True)', "
     "'elastic_net(0.01, 0.5)' or 'group_lasso(0.01)'.",
 )
+@constraints.bounds
+@constraints.fixed
 @click.option("--start", metavar="MODEL", help="A saved model to start from.")
 @click.option("--checkpoint", metavar="FILE", help="The same command resumes from it.")
 @click.option(

@@ -60,6 +60,7 @@ def print_model(model: "Model", as_json: bool) -> None:
             },
             "classes": model.classes,
             "penalty": state.penalty and str(state.penalty),
+            "active": model.active,
             "covariance": covariance and covariance.kind,
             "clusters": covariance.clusters if covariance else {},
             "absorbed": {name: len(e) for name, e in model.fixed_effects.items()},

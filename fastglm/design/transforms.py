@@ -270,6 +270,8 @@ def _smooth(options: _Options) -> dict[str, Any]:
         ends = () if options.value("cyclic") is True else options.numbers("cyclic", 9)
         if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
             raise options.error("cyclic= gives the two ends that meet, such as [0, 24]")
+        if found["monotone"]:
+            raise options.error("a curve whose ends meet cannot be monotone")
         found["cyclic"] = ends
     least = 4 if ends else 3
     if "knots" not in options.nodes:
@@ -323,7 +325,7 @@ _SIGNATURES = {
     "C": _Signature(
         "C(g, ref='b', levels=[...], missing='level', min_count=50, groups={...})",
         (),
-        ("ref", "levels", "missing", "min_count", "groups"),
+        ("ref", "levels", "missing", "min_count", "groups", "monotone"),
         _factor,
     ),
     "i": _Signature(
@@ -335,20 +337,26 @@ _SIGNATURES = {
     "cut": _Signature(
         "cut(x, breaks, right=True, labels=[...])",
         ("breaks", "right"),
-        ("ref", "labels"),
+        ("ref", "labels", "monotone"),
         _cut,
     ),
-    "qcut": _Signature("qcut(x, n)", ("n",), ("ref", "labels"), _qcut),
+    "qcut": _Signature("qcut(x, n)", ("n",), ("ref", "labels", "monotone"), _qcut),
     "bs": _Signature(
-        "bs(x, df=5) or bs(x, knots=[...])", ("df", "knots"), ("degree",), _b_spline
+        "bs(x, df=5) or bs(x, knots=[...])",
+        ("df", "knots"),
+        ("degree", "monotone"),
+        _b_spline,
     ),
     "cr": _Signature(
-        "cr(x, df=5) or cr(x, knots=[...])", ("df",), ("knots",), _natural_spline
+        "cr(x, df=5) or cr(x, knots=[...])",
+        ("df",),
+        ("knots", "monotone"),
+        _natural_spline,
     ),
     "s": _Signature(
         "s(x, k=10, by=f, cyclic=[0, 24]), or te(x, z) for a surface",
         (),
-        ("k", "knots", "by", "cyclic"),
+        ("k", "knots", "by", "cyclic", "monotone"),
         _smooth,
     ),
     "te": _Signature("te(x, z, k=5)", ("z", "w"), ("k",), _tensor_product),

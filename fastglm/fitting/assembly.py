@@ -119,6 +119,7 @@ class Assembly(NamedTuple):
             frame.source.zones,
             result.null_space,
             self.places,
+            constraints=result.constraints,
         )
         if found := result.smoothed:
             state = replace(state, smooths=found.smooths, smoothing=found.parameters)

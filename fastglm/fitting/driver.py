@@ -9,6 +9,12 @@ import numpy as np
 
 from fastglm.errors import ConvergenceError
 from fastglm.families import NegativeBinomial
+from fastglm.fitting.constraining import (
+    check_constraints,
+    constrained,
+    on_active_set,
+    with_fixed,
+)
 from fastglm.fitting.multistart import best_optimum, is_convex
 from fastglm.fitting.pilot import fit_pilot
 from fastglm.fitting.power import with_power
@@ -61,7 +67,8 @@ def solve(
     `proven` structure, and need no checks of their own.
     """
 
-    def job() -> Job[FitResult]:
+    def job(problem: Problem, start: Start | None) -> Job[FitResult]:
+        check_constraints(problem)
         structure = proven or (yield from first_structure(problem))
         if problem.family.estimates_power:
 
@@ -72,7 +79,7 @@ def solve(
         route = _with_theta if _has_theta(problem) else _optimum
         return (yield from route(problem, structure, start, remember, proven is None))
 
-    return masked(job(), problem.mask)
+    return masked(with_fixed(problem, start, job), problem.mask)
 
 
 def _optimum(
@@ -86,6 +93,7 @@ def _optimum(
     width, refinements = problem.design.width, 0
     for _ in range(_MOST_REFITS):
         solution = check = None  # the last round's Hessians make room for this one's
+        problem = constrained(problem, structure)
         objective = structure.objective(problem)
         detector = _detector(problem, structure, objective) if checks else None
         search = Search(problem, objective, detector, remember)
@@ -123,6 +131,7 @@ def _optimum(
                 continue
             if check.errors.max() > _TOLERABLE_ERROR:
                 break
+        problem, solution = on_active_set(problem, structure, objective, solution)
         return (yield from fit_result(problem, structure, objective, solution, check))
     raise ConvergenceError(
         "The fit did not converge: a coefficient rests on rows that are fitted almost "
@@ -141,7 +150,13 @@ def _detector(
     spreads = structure.spreads.copy()
     spreads[problem.effects] = np.maximum(spreads[problem.effects], 1)
     spreads = np.tile(spreads, problem.family.predictors)
-    return SeparationDetector(objective, indices, spreads, len(problem.effects) > 0)
+    return SeparationDetector(
+        objective,
+        indices,
+        spreads,
+        len(problem.effects) > 0,
+        problem.penalty.constraints,
+    )
 
 
 def _check(

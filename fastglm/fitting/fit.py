@@ -3,7 +3,7 @@
 import inspect
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,6 +39,8 @@ def fit(
     cluster: str | Sequence[str] | None = None,
     reference: str = "first",
     penalty: Penalty | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+    fixed: Mapping[str, float] | None = None,
     start: Model | None = None,
     memory: int | str | None = None,
     progress: bool | None = None,
@@ -74,6 +76,10 @@ def fit(
         Each factor's reference level: the `"first"`, or the `"largest"` by exposure.
     penalty
         A `Ridge`, `Lasso`, `ElasticNet` or `GroupLasso`.
+    bounds
+        Limits on coefficients by name, with None for no limit: `{"age": (0, None)}`.
+    fixed
+        Coefficients held at a value, on the link's scale: `{"fuel[T.diesel]": 0.18}`.
     start
         An earlier model, matched by name. It changes only the speed.
     memory
@@ -110,6 +116,8 @@ def fit(
         penalty=penalty,
         tol=tol,
         max_passes=max_passes,
+        bounds=bounds,
+        fixed=fixed,
     )
     places = input_places(data)
     if checkpoint is not None:
@@ -141,7 +149,9 @@ def fit_state(
     penalty = options.penalty
     frame = open_frame(options, data, engine, options.cov == "classical")
     saved = Checkpoint(checkpoint, frame, options)
-    problem = Problem(frame, frame.family, options.rule)
+    problem = Problem(
+        frame, frame.family, options.rule, constraints=options.constraints
+    )
     if penalty:
         scale = frame.rows.run(penalty_scale(frame, penalty))
         function = scale.function(penalty.alpha, frame.survey.weight)

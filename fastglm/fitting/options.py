@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from fastglm.design.constraints import (
+    UNCONSTRAINED,
+    Constraints,
+    check_constrainable,
+    given_constraints,
+)
 from fastglm.design.formula import Formula, needs_columns, parse_formula
 from fastglm.design.instruments import check_instrumented, with_instruments
 from fastglm.design.layout import Inputs, named_expression, named_keys
@@ -41,6 +47,11 @@ _HABITS = {
     "maxiter": "max_passes=",
     "start_params": "start=an_earlier_model",
     "na_action": "missing='drop' or 'error'",
+    "lower_bounds": "bounds={'name': (lower, None)}",
+    "upper_bounds": "bounds={'name': (None, upper)}",
+    "positive": "bounds={'name': (0, None)}",
+    "constraints": "bounds=, fixed=, or monotone= in a term",
+    "monotone": "a term such as C(band, monotone='increasing')",
     "solver": "nothing: fastglm chooses the solver",
     "n_jobs": "dask.config.set(num_workers=...)",
 }
@@ -64,6 +75,7 @@ class FitOptions:
     penalty: Penalty | None
     tol: float
     max_passes: int | None
+    constraints: Constraints = UNCONSTRAINED
     cov: str = "classical"
 
     @property
@@ -132,6 +144,8 @@ def fit_options(
     penalty: Penalty | None = None,
     tol: float = 1e-4,
     max_passes: int | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+    fixed: Mapping[str, float] | None = None,
     aside: Sequence[str] = (),
 ) -> FitOptions:
     """Parse and check the arguments that `fit` and `fit_path` share.
@@ -188,6 +202,8 @@ def fit_options(
     _check_random(parsed, resolved, penalty)
     if penalty:
         penalty.term_weights(parsed)
+    constraints = given_constraints(bounds, fixed)
+    check_constrainable(parsed, resolved, constraints)
     return FitOptions(
         Inputs(parsed, resolved, prior, counts, clusters),
         resolved,
@@ -196,5 +212,6 @@ def fit_options(
         penalty,
         float(tol),
         max_passes,
+        constraints,
         kind,
     )

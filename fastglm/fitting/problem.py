@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fastglm.design.basis import Basis
+from fastglm.design.constraints import UNCONSTRAINED, Constraints, Rows, inequalities
 from fastglm.design.matrix import Design, Product
 from fastglm.design.smooth_penalties import TermPenalty
 from fastglm.families import Family
@@ -14,6 +15,7 @@ from fastglm.passes.cross_products import CrossProducts, PriorWeights
 from fastglm.passes.objective import Objective, parameter_indices
 from fastglm.passes.sweep import Job, RowMask, Sweeper
 from fastglm.solve.centring import centres
+from fastglm.solve.inequalities import NO_EQUALITIES, Equalities
 from fastglm.solve.penalties import Penalty
 from fastglm.solve.penalty_function import NO_PENALTY, PenaltyFunction
 from fastglm.solve.steps import StoppingRule
@@ -32,7 +34,8 @@ class Problem:
 
     The penalty is a function of all the parameters, by their indices. The coefficients of
     the `excluded` columns are held at zero. Given `smoothing` penalties, REML chooses the
-    quadratic part as a mix of them.
+    quadratic part as a mix of them. The `constraints` add to the design's `monotone=`, and
+    `equalities` are those of both that an optimum has ended on, in working columns.
     """
 
     frame: ModelFrame
@@ -42,6 +45,8 @@ class Problem:
     mask: RowMask | None = None
     excluded: tuple[int, ...] = ()
     smoothing: tuple[TermPenalty, ...] = ()
+    constraints: Constraints = UNCONSTRAINED
+    equalities: Equalities = NO_EQUALITIES
 
     @property
     def design(self) -> Design:
@@ -65,6 +70,11 @@ class Problem:
             self.frame.family.predictors * self.design.width
             + self.frame.family.auxiliary
         )
+
+    @cached_property
+    def inequalities(self) -> Rows | None:
+        """The bounds and monotone terms, in plain columns."""
+        return inequalities(self.design, self.constraints)
 
     @cached_property
     def penalised(self) -> np.ndarray:
@@ -134,7 +144,7 @@ class Problem:
 
     def penalty_on(self, objective: Objective) -> PenaltyFunction:
         """The penalty as a function of an objective's free parameters."""
-        if not len(self.penalised):
+        if not (len(self.penalised) or self.penalty.constraints):
             return NO_PENALTY
         return self.penalty.restricted(objective.free, self.size)
 

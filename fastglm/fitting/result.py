@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fastglm.design.constraints import UNCONSTRAINED, Constraints
 from fastglm.families.base import MOVED
 from fastglm.fitting import problem as problems
 from fastglm.fitting.problem import Problem
@@ -52,6 +53,7 @@ class FitResult:
     mask: NotSeparated | None = None
     notes: tuple[str, ...] = ()
     smoothed: Smoothed | None = None
+    constraints: Constraints = UNCONSTRAINED
 
 
 def fit_result(
@@ -62,7 +64,7 @@ def fit_result(
     check: RankCheck | None,
 ) -> Job[FitResult]:
     """The result of a search whose structure has been proven."""
-    design, family = problem.design, problem.family
+    design, family, equalities = problem.design, problem.family, problem.equalities
     predictor = objective.predictor(solution.b)
     null_space = aliased_directions(structure)
     bread = mask = smoothing = None
@@ -72,6 +74,7 @@ def fit_result(
         predictor, bread = smoothing.predictor, smoothing.bread
     elif check and not design.every_level:
         bread = Bread.of(check.information, check.factor)
+        bread = bread._replace(inverse=equalities.given(bread.inverse, bread.indices))
     if smoothing:
         rank = smoothing.edf
     elif design.absorbed:
@@ -81,7 +84,9 @@ def fit_result(
             problem, structure, predictor, mask
         )
         null_space += unconnected
-        rank += len(structure.estimable(problem, problem.examined))
+        rank += len(structure.estimable(problem, problem.examined)) - len(
+            equalities.matrix
+        )
     else:
         columns = np.r_[problem.effects, problem.examined]
         rank = len(
@@ -91,6 +96,8 @@ def fit_result(
         )
         if len(problem.penalised) and problem.mask is None:
             rank += yield from _shrunken_parameters(problem, objective, solution)
+        else:
+            rank -= len(equalities.matrix)
     if problem.large_terms and structure.recession:
         separated = _separated_levels(problem, structure) | structure.separated
         structure = replace(structure, separated=separated)
@@ -109,6 +116,7 @@ def fit_result(
         mask,
         smoothing.notes if smoothing else (),
         smoothing,
+        problem.constraints,
     )
 
 
@@ -158,6 +166,7 @@ def _shrunken_parameters(
 
     The trace runs over the coefficients that are not zero, and `S` is the penalty's
     Hessian. Under a lasso it is their count. Otherwise it is NaN if they are too many.
+    Each active constraint among them takes one away.
     """
     penalty, size = problem.penalty_on(objective), len(objective.free)
     penalised, b = penalty.penalises(size), solution.b
@@ -166,7 +175,9 @@ def _shrunken_parameters(
         active[group.members] = b[group.members].any()
     active[size - problem.family.auxiliary :] = False
     count, chosen = float(np.count_nonzero(active & penalised)), np.flatnonzero(active)
-    if not count or (penalty.quadratic is None and not penalty.groups):
+    is_count = not count or (penalty.quadratic is None and not penalty.groups)
+    count -= len(problem.equalities.on(objective.free[chosen]))
+    if is_count:
         return count
     if solution.point.has_hessian:
         hessian = submatrix(solution.point.expected, chosen)
@@ -175,7 +186,9 @@ def _shrunken_parameters(
     else:
         return math.nan
     curvature = penalty.restricted(chosen, size).curvature(b[chosen])
-    return count - float((factorise(hessian + curvature).inverse() * curvature).sum())
+    inverse = factorise(hessian + curvature).inverse()
+    inverse = problem.equalities.given(inverse, objective.free[chosen])
+    return count - float((inverse * curvature).sum())
 
 
 def _separated_levels(problem: Problem, structure: Structure) -> dict[int, float]:

@@ -17,6 +17,7 @@ from fastglm.fitting.starting import Start, cold_starts
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, Sweeper, at_most, together
 from fastglm.solve.bordered_steps import BorderedNewton
+from fastglm.solve.constrained_cg import ConstrainedCG
 from fastglm.solve.newton import Solution, newton
 from fastglm.solve.newton_cg import NewtonCG
 from fastglm.solve.newton_cholesky import GradientApproach, NewtonCholesky, QuasiNewton
@@ -91,6 +92,8 @@ class Search:
         if problem.design.eliminated:
             smoothing = new_smoothing(problem, objective)
             return BorderedNewton(objective, penalty, problem.rule, smoothing=smoothing)
+        if penalty.constraints:
+            return ConstrainedCG(objective, penalty, problem.rule)
         if not penalty.smooth:
             return WorkingSet(objective, penalty, problem.rule)
         projection = None

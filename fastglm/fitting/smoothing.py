@@ -117,6 +117,7 @@ def smoothed(
     hessian = getattr(solution.point, problem.family.information)
     penalty = smoothing.diagonal
     inverse = factorise(hessian + np.diag(penalty)).inverse()
+    inverse = problem.equalities.given(inverse, free)
     influence = inverse @ hessian
     edf = objective.spread(influence.diagonal())[: design.width]
     # The trace of `2F - F²`, which sets the rank of a smooth's test.

@@ -41,7 +41,8 @@ _MOST_ROUNDS = 10
 # Columns are refined before the fit with this margin, since its weights and any absorbed
 # effects make their pivots worse.
 _MARGIN, _MARGIN_WITH_EFFECTS = 10, 1e4
-# Up to this many null directions are kept apart. More are summed with random weights.
+# Up to this many null directions are kept apart. More are summed with random weights,
+# unless constraints must be checked along each.
 _MOST_DIRECTIONS = 4
 # The scale of the null direction of a column of zeros, which any value should exceed.
 _EMPTY = 1e12
@@ -130,6 +131,8 @@ def first_structure(problem: Problem) -> Job[Structure]:
     """Centre the columns, and find what is aliased or separated before any fit."""
     design, sample = problem.design, problem.sample
     centre = problem.frame.sample.run(centres(design))  # the same for every fold
+    if 0 in problem.excluded:  # a fixed intercept cannot make up for centring
+        centre = np.zeros_like(centre)
     slopes = yield from level_slopes(design)
     unpenalised = np.r_[problem.effects, problem.examined]
     others = unpenalised[~np.isin(unpenalised, slopes.columns)]
@@ -198,6 +201,7 @@ def _with_pure_cells(problem: Problem, structure: Structure) -> Job[Structure]:
     """
     design, family = problem.design, problem.family
     cells = indicator_cells(design, np.r_[problem.effects, problem.examined])
+    cells &= ~_constrained_cells(problem)
     if not (family.can_separate and cells.any()):
         return structure
     repeats = len(problem.effects) > 0 and not family.is_multiclass
@@ -227,6 +231,31 @@ def _with_pure_cells(problem: Problem, structure: Structure) -> Job[Structure]:
         if not (repeats and pure.any()):
             known = repeats and structure.recession
             return replace(structure, level_rows=counts[0] if known else None)
+
+
+def _constrained_cells(problem: Problem) -> np.ndarray:
+    """Marks the cells that a constraint may keep from running off. The detector asks it.
+
+    A cell without a coefficient of its own moves others: a reference level moves its
+    factor's and the intercept.
+    """
+    design, rows = problem.design, problem.inequalities
+    marks = np.zeros(design.width, bool)
+    marks[problem.constraints.fixed_columns(design)] = True
+    if rows is not None:
+        marks[rows.columns] = True
+    if not marks.any():
+        return marks
+    implied = np.ones(design.width, bool)
+    implied[np.r_[design.columns.indices, problem.effects]] = False
+    intercept_is_free = design.constant and not marks[0]
+    for product in design.products:
+        if (
+            not (intercept_is_free and len(product.piece) == 1)
+            or marks[product.span].any()
+        ):
+            marks[product.span] |= implied[product.span]
+    return marks
 
 
 def _with_unconnected_levels(problem: Problem, structure: Structure) -> Job[Structure]:
@@ -287,11 +316,14 @@ def _with_separated(problem: Problem, structure: Structure) -> Job[Structure]:
     if not check.redundant.any():
         return structure
     size = problem.family.predictors * design.width
+    apart = _MOST_DIRECTIONS if problem.inequalities is None else len(indices)
     structure = replace(
         structure,
         spreads=check.spreads,
         held=tuple(indices[check.redundant].tolist()),
-        still=tuple(_null_directions(structure.basis, check, design.width, size)),
+        still=tuple(
+            _null_directions(structure.basis, check, design.width, size, apart)
+        ),
     )
     moving = np.zeros(size, bool)
     for remainder in check.remainders(check.redundant, size):
@@ -369,7 +401,7 @@ def _shares(structure: Structure, direction: np.ndarray) -> np.ndarray:
 
 
 def _null_directions(
-    basis: Basis, check: RankCheck, width: int, size: int
+    basis: Basis, check: RankCheck, width: int, size: int, apart: int = _MOST_DIRECTIONS
 ) -> list[np.ndarray]:
     """The redundant columns' remainders in plain columns, each scaled to its bound."""
     count = int(check.redundant.sum())
@@ -378,8 +410,8 @@ def _null_directions(
     lost = check.information.indices[check.redundant]
     bounds = np.sqrt(ALIASED * check.spreads[lost % width])
     scales = np.divide(1, bounds, out=np.full(count, _EMPTY), where=bounds > 0)
-    groups = np.arange(count) * min(count, _MOST_DIRECTIONS) // count
-    if count > _MOST_DIRECTIONS:
+    groups = np.arange(count) * min(count, apart) // count
+    if count > apart:
         scales *= np.random.default_rng(0).uniform(0.5, 1, count)
     mixes = np.zeros((groups.max() + 1, len(check.redundant)))
     positions = np.flatnonzero(check.redundant)

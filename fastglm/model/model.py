@@ -9,6 +9,7 @@ from fastglm.errors import choose
 from fastglm.families import Family
 from fastglm.files import check_output
 from fastglm.model import scoring
+from fastglm.model.constraints import active_names
 from fastglm.model.state import State
 
 if TYPE_CHECKING:
@@ -183,6 +184,14 @@ class Model:
     def separated(self) -> list[str]:
         """The columns without a finite estimate."""
         return self.state.design.names_at(list(self.state.separated))
+
+    @property
+    def active(self) -> list[str]:
+        """The coefficients that are fixed, at a bound or held by `monotone=`.
+
+        A smooth is listed by its term. Standard errors take these constraints as equalities.
+        """
+        return active_names(self.state.design, self.state.held)
 
     # Measures
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fastglm.design.constraints import UNCONSTRAINED, Constraints
 from fastglm.design.matrix import Design
 from fastglm.families import Family
+from fastglm.model.constraints import Held, held
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.first_stage import FirstStage
@@ -110,6 +112,7 @@ class State:
     first_stage: FirstStage | None = field(default=None, kw_only=True)
     smooths: tuple[FittedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
+    constraints: Constraints = UNCONSTRAINED
     random: RandomPosterior | None = None
 
     @property
@@ -221,6 +224,11 @@ class State:
         return aliased | np.isin(self.indices, list(self.separated))
 
     @cached_property
+    def held(self) -> Held:
+        """Which named coefficients the constraints hold."""
+        return held(self.design, self.constraints, self.indices)
+
+    @cached_property
     def estimates(self) -> np.ndarray:
         """The named coefficients."""
         every = self.plain.flatten()
@@ -248,6 +256,7 @@ class State:
                 plain = basis.to_plain(rows.reshape(-1, *shape)).reshape(rows.shape)
                 out[at : at + step] = plain[:, self.indices]
             matrix = out.T
+        matrix[self.held.pinned], matrix[:, self.held.pinned] = 0, 0
         matrix[self.undefined], matrix[:, self.undefined] = np.nan, np.nan
         return matrix
 
@@ -257,4 +266,6 @@ class State:
         if self.variances is None:
             return np.full(len(self.indices), np.nan)
         variances = self.variances.diagonal()
-        return np.sqrt(np.where(variances >= 0, variances, np.nan))
+        return np.sqrt(
+            np.where((variances >= 0) & ~self.held.pinned, variances, np.nan)
+        )

@@ -2,10 +2,11 @@
 
 import html
 import math
+import textwrap
 
 import numpy as np
 
-from fastglm.model import random_effects, tables, thresholds
+from fastglm.model import constraints, random_effects, tables, thresholds
 from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 
@@ -88,6 +89,7 @@ class Summary:
             "Weights": inputs.weights and inputs.weights.name,
             "Frequencies": inputs.frequencies and inputs.frequencies.name,
             "Penalty": state.penalty,
+            "Constraints": constraints.described(state.constraints),
             "Absorbed": ", ".join(
                 f"{n} ({len(e):,} levels)"
                 for n, e in tables.fixed_effects(state).items()
@@ -200,6 +202,9 @@ class Summary:
         """The fit's warnings, and a note if the errors ignore overdispersion."""
         state = self._state
         notes = [f"Warning: {text}" for text in state.warnings]
+        if active := constraints.active_names(state.design, state.held):
+            listed = textwrap.shorten(", ".join(active), 1000, placeholder=" ...")
+            notes.append(f"Held by constraints: {listed}.")
         pearson, covariance = state.statistics.pearson, state.covariance
         ignored = (
             covariance

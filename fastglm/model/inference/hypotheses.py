@@ -25,7 +25,7 @@ def wald_p_value(state: State, statistic: float, df: int) -> float:
 
 
 def term_tests(state: State) -> pd.DataFrame:
-    """See `Model.term_tests`. Columns without an estimate are left out."""
+    """See `Model.term_tests`. Columns without an estimate of their own are left out."""
     require_covariance(state, "term_tests")
     assert state.variances is not None
     terms = np.tile(state.design.columns.terms, state.predictor.family.predictors)
@@ -37,7 +37,7 @@ def term_tests(state: State) -> pd.DataFrame:
                 if np.isin(smooth.columns, columns).any():
                     rows[smooth.name] = smooth_tests.wald_test(state, smooth)
             continue
-        own = np.flatnonzero((terms == at) & ~state.undefined)
+        own = np.flatnonzero((terms == at) & ~state.undefined & ~state.held.dependent)
         factor = factorise(state.variances[np.ix_(own, own)])
         b = state.estimates[own]
         # Fewer clusters than columns leave a covariance that cannot test them all.
@@ -64,6 +64,8 @@ def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series
             f"cannot reproduce {', '.join(lacking)}. If you know that it can, as when each "
             "town lies in one region, pass assume_nested=True. Otherwise compare their aic."
         )
+    if not assume_nested:
+        _check_constraints(small, large)
     few, many = small.statistics, large.statistics
     df, family = many.parameters - few.parameters, large.predictor.family
     # Deviances are comparable only under the same theta, precision or power.
@@ -93,6 +95,25 @@ def likelihood_ratio(one: State, other: State, assume_nested: bool) -> pd.Series
         "p_value": p_value,
     }
     return pd.Series(values)
+
+
+def _check_constraints(small: State, large: State) -> None:
+    """Refuse models whose constraints make the usual reference distribution wrong."""
+    own, other = small.constraints, large.constraints
+    if len(own.active) or len(other.active):
+        raise ArgumentError(
+            "A bound or monotone= is active, so the likelihood ratio is not chi-square. "
+            "Compare their aic, or pass assume_nested=True to take those as equalities."
+        )
+    lacking = [
+        name for name in other.fixed if other.fixed[name] != own.fixed.get(name, 0)
+    ]
+    freed = set(other.fixed) & set(small.design.columns.names) - set(own.fixed)
+    if lacking or freed:
+        raise ArgumentError(
+            f"The models are not nested: the larger fixes {', '.join(lacking or freed)}, "
+            "and the smaller does not fix it alike. Compare their aic instead."
+        )
 
 
 def _check_comparable(small: State, large: State) -> None:

@@ -30,6 +30,7 @@ from fastglm.solve.covariance import (
     covariance,
     information_at,
 )
+from fastglm.solve.inequalities import Equalities
 from fastglm.sources import Batch
 
 _SAMPLE_ROWS = 50_000
@@ -123,6 +124,14 @@ def with_cov(
             information_at(objective, every, before.indices, effects)
         )
         bread = Bread.of(information, factorise(information.matrix))
+        columns, mixes = predictor.basis.on_working(
+            state.constraints.columns, design.width
+        )
+        if len(active := state.constraints.active):
+            inverse = Equalities(columns, active @ mixes).given(
+                bread.inverse, bread.indices
+            )
+            bread = bread._replace(inverse=inverse)
         sizes = SampleSizes(
             source.rows or int(statistics.nobs),
             statistics.nobs,

@@ -124,6 +124,11 @@ def check_state(state: State) -> None:
         predictor.auxiliary.shape == (family.auxiliary,), "extras has the wrong shape"
     )
     _expect_finite("null_space", state.null_space, len(state.null_space), design.width)
+    given = state.constraints
+    _expect_indices("a constraint", given.columns, 0, design.width)
+    _expect_finite("a constraint", given.active, len(given.active), len(given.columns))
+    if limited := {*given.fixed, *given.bounds}:
+        expect(limited <= {*design.columns.names}, "a constraint names no coefficient")
     _expect_indices("aliased", state.aliased, 0, design.width)
     expect(set(design.empty) <= set(state.aliased), "an empty cell is not aliased")
     tests = state.first_stage

@@ -17,6 +17,7 @@ import pyarrow as pa
 from msgspec import Meta, Struct, field
 
 from fastglm.design.basis import Basis, CellCentring
+from fastglm.design.constraints import Constraints
 from fastglm.design.curves import Curve
 from fastglm.design.formula import Key, Variable
 from fastglm.design.transforms import MAX_SIZE, MAX_SPLINE_DEGREE
@@ -204,6 +205,14 @@ class SavedFirstStage(Saved):
     conditional: tuple[float, ...]
     instruments: Index
     df: float
+
+
+class SavedConstraints(Saved):
+    original = Constraints
+    fixed: dict[str, float]
+    bounds: dict[str, tuple[float, float]]
+    columns: Indices = field(name="places")
+    active: Floats
 
 
 class SavedPenalty(Saved):

@@ -76,6 +76,10 @@ class SavedSeparation(Saved):
         return dict(zip(self.places, self.limits, strict=True))
 
 
+def _unconstrained() -> parts.SavedConstraints:
+    return parts.SavedConstraints({}, {}, parts.Indices(0, int), Floats(0))
+
+
 class SavedModel(Saved):
     """`layout` and `estimates` follow from the rest, and are there for other readers."""
 
@@ -106,13 +110,22 @@ class SavedModel(Saved):
     null_space: Floats = field(default_factory=lambda: Floats(0))
     smooths: tuple[parts.SavedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
+    constraints: parts.SavedConstraints = field(default_factory=_unconstrained)
     random: SavedPosterior | None = None
 
 
 # These are saved under the names that they have in `State`.
 _STATE_FIELDS = (
     *("zones", "predictor", "aliased", "separated", "null_space", "penalty"),
-    *("statistics", "history", "covariance", "first_stage", "smooths", "smoothing"),
+    *(
+        "statistics",
+        "history",
+        "covariance",
+        "first_stage",
+        "smooths",
+        "smoothing",
+        "constraints",
+    ),
 )
 
 
