@@ -102,6 +102,9 @@ KINDS = {
     "separated_counts": _kind("none ~ x + g", "poisson"),
     "separated_classes": _kind("never ~ x + g", "multinomial"),
     "absorbed": _kind("y ~ x | firm + g^k^flag + day", cluster="firm"),
+    "instruments": _kind("y ~ g | z + z:flag ~ C(k) + poly(x, 2)", cov="HC1"),
+    "instruments_absorbed": _kind("y ~ x | firm | z ~ qcut(cost, 3)"),
+    "second_factor": _kind("y ~ i(firm, C(ratio), ref=[0, 1], ref2=np.inf)"),
     "absorbed_limits": _kind("none ~ x | firm + g", "poisson"),
     "ridge": _kind("y ~ x + g", penalty=fastglm.Ridge(0.1, free=["x"])),
     "elastic_net": _kind(
