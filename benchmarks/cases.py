@@ -193,12 +193,19 @@ def _reads() -> list[Case]:
 
 def _large() -> list[Case]:
     visits, policies = replace(EXPERIMENT, rows=10**9), replace(INSURANCE, rows=10**8)
+    motor = replace(MOTOR, rows=50_000_000)
     return [
         Case("experiment-billion", "logistic", ours(visits, truth=True), peak=PEAK_MB),
         Case(
             "insurance-large",
             f"Poisson, {BUDGET} budget",
             ours(policies, truth=True, memory=BUDGET),
+            peak=PEAK_MB,
+        ),
+        Case(
+            "smooth-large",
+            f"Poisson, four smooths, {BUDGET} budget",
+            ours(motor, formula=_smooth_formula(motor), truth=True, memory=BUDGET),
             peak=PEAK_MB,
         ),
     ]
@@ -406,20 +413,25 @@ def _distributed() -> list[Case]:
     ]
 
 
-def _against_bam(name: str, about: str, faster: float, group: str = "") -> Case:
-    """Smooths of `motor`'s four numbers, and a random intercept for any `group`.
+def _smooth_formula(workload: Workload, smooth: str = "s({})", more: str = "") -> str:
+    """Smooths of a lake's first four numbers, and its first three factors."""
+    terms = [*map(smooth.format, workload.numbers[:4]), *workload.factors[:3]]
+    return f"{workload.columns[0]} ~ {' + '.join(terms)}{more} + offset(log(exposure))"
+
+
+def _against_bam(
+    name: str, about: str, faster: float, group: str = "", workload: Workload = MOTOR
+) -> Case:
+    """Four smooths, and a random intercept for any `group`.
 
     `bam` rounds the numbers, so its optimum is only near the exact one.
     """
-
-    def formula(smooth: str, random: str) -> str:
-        terms = [*map(smooth.format, MOTOR.numbers), *MOTOR.factors]
-        terms += [random.format(group)] if group else []
-        return f"claims ~ {' + '.join(terms)} + offset(log(exposure))"
-
-    options = {"formula": formula("s({}, bs='cr')", "s({}, bs='re')")}
-    peer = Entrant("mgcv's `bam`, discrete", "peers.bam", MOTOR, options)
-    fastglm = ours(MOTOR, formula=formula("s({})", "(1 | {})"))
+    theirs = _smooth_formula(
+        workload, "s({}, bs='cr')", group and f" + s({group}, bs='re')"
+    )
+    peer = Entrant("mgcv's `bam`, discrete", "peers.bam", workload, {"formula": theirs})
+    formula = _smooth_formula(workload, more=group and f" + (1 | {group})")
+    fastglm = ours(workload, formula=formula)
     return Case(name, about, fastglm, peer, faster=faster, same_optimum=False)
 
 
@@ -445,6 +457,12 @@ def _against_r() -> list[Case]:
         Case("ordinal", "five ordered grades", fastglm, peer, faster=40),
         _against_bam("smooth", "Poisson, four smooths", 20),
         _against_bam("credibility", "the same, and 500 random effects", 15, "car"),
+        _against_bam(
+            "smooth-continuous",
+            "Poisson, four smooths of continuous numbers",
+            faster=0,
+            workload=replace(INSURANCE, rows=5_000_000),
+        ),
     ]
 
 

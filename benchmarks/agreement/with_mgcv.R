@@ -14,12 +14,14 @@ with_lmer <- function(case, d) {
 with_bam <- function(case, d) {
   # One chunk, since bam otherwise places its knots from a sample.
   m <- bam(as.formula(case$r_formula), eval(str2lang(case$r_family)), d, weights = w,
+           knots = if (grepl("'cc'", case$r_formula)) list(t = c(0, 24)),
            chunk.size = nrow(d), control = gam.control(epsilon = 1e-11))
   p <- predict(m, d, se.fit = TRUE)
   random <- Filter(function(s) inherits(s, "random.effect"), m$smooth)
   variances <- vapply(random, function(s) m$sig2 * s$S.scale / m$sp[s$first.sp], 0)
   list(link = as.vector(p$fit), link_errors = as.vector(p$se.fit), coef = as.list(coef(m)),
        errors = as.list(setNames(sqrt(diag(m$Vp)), names(coef(m)))), dispersion = m$sig2,
+       p_values = I(as.numeric(summary(m, re.test = FALSE)$s.pv)),
        edf = sum(m$edf), variances = I(sort(unname(variances))))
 }
 

@@ -30,6 +30,23 @@ FAMILIES = {
     "Gamma('log')": ("gamma", "log"),
     "Tweedie(1.5, 'log')": ("tweedie(1.5)", "log"),
 }
+# Families that only the smooths are compared in.
+MORE_FAMILIES = {
+    "nb()": ("negative_binomial", "log"),
+    "binomial('cloglog')": ("binomial", "cloglog"),
+}
+# Smooths as we spell them, and as mgcv does. R is told that `t` has a cycle of 24.
+SMOOTH_TERMS = {
+    "s(x)": "s(x, bs='cr')",
+    "s(x) + s(z, k=15) + s(idle)": "s(x, bs='cr') + s(z, bs='cr', k=15) + s(idle, bs='cr')",
+    "s(age, k=7) + s(log(z))": "s(age, bs='cr', k=7) + s(log(z), bs='cr')",
+    "s(x, by=f)": "s(x, by=f, bs='cr')",
+    "s(age) + s(x, by=z)": "s(age, bs='cr') + s(x, by=z, bs='cr')",
+    "s(t, cyclic=[0, 24]) + s(x)": "s(t, bs='cc') + s(x, bs='cr')",
+    "te(x, z)": "te(x, z)",
+    "te(x, age, k=[6, 4]) + s(t)": "te(x, age, k=c(6, 4)) + s(t, bs='cr')",
+    "te(x, z, age, k=3)": "te(x, z, age, k=3)",
+}
 # Random effects as we and lme4 spell them, and as mgcv does.
 RANDOM_TERMS = {
     "(1 | g)": "s(g, bs='re')",
@@ -38,6 +55,7 @@ RANDOM_TERMS = {
     "(0 + x | g) + (1 | idle)": "s(x, g, bs='re') + s(idle, bs='re')",
     "(1 | h) + (1 | h:f)": "s(h, bs='re') + s(h, f, bs='re')",
 }
+R_NAMES = {"(Intercept)": "Intercept", "fl1": "f[T.l1]", "fl2": "f[T.l2]"}
 
 
 class Case(NamedTuple):
@@ -52,11 +70,13 @@ class Case(NamedTuple):
 
 def response(rng: np.random.Generator, r_family: str, eta: np.ndarray) -> np.ndarray:
     """Draws from a family at these linear predictors."""
-    match FAMILIES[r_family][0]:
+    match (FAMILIES | MORE_FAMILIES)[r_family][0]:
         case "gaussian":
             return rng.normal(eta)
         case "binomial":
             return (rng.logistic(eta) > 0).astype(int)
+        case "negative_binomial":
+            return rng.poisson(rng.gamma(2, np.exp(eta) / 2))
         case "gamma":
             return rng.gamma(3, np.exp(eta) / 3)
         case "tweedie(1.5)":
@@ -98,6 +118,41 @@ def random_effect_cases() -> Iterator[Case]:
         yield Case(f"random-{seed}", formula, r_formula, family, data)
 
 
+def curved_rows(seed: int, r_family: str) -> pd.DataFrame:
+    """Rows with curves of random strength in all the numbers but `idle`."""
+    rng = np.random.default_rng(seed)
+    rows, size = int(rng.integers(500, 3000)), rng.uniform(0.1, 1, 5)
+    x, idle, t = rng.uniform(size=rows), rng.normal(size=rows), rng.uniform(0, 24, rows)
+    z, age, f = (
+        rng.gamma(5, 0.2, rows),
+        rng.integers(18, 80, rows),
+        rng.integers(3, size=rows),
+    )
+    curves = (
+        np.sin(rng.uniform(3, 9) * x) * (1 + f) / 2,
+        np.tanh(3 * (z - 1)),
+        np.exp((18 - age) / 10),
+        np.cos(np.pi * t / 12) / 2,
+        np.sin(4 * x * z) / 2,
+    )
+    y = response(rng, r_family, size @ curves + 0.1 * f)
+    weighs = seed % 2 and r_family in ("gaussian()", "Gamma('log')")
+    return pd.DataFrame(
+        {"y": y, "x": x, "z": z, "age": age, "t": t, "idle": idle}
+        | {"w": rng.uniform(0.5, 2, rows) if weighs else 1.0, "f": [f"l{n}" for n in f]}
+    )
+
+
+def smooth_cases() -> Iterator[Case]:
+    """Each kind of smooth in each family."""
+    families = [family for family in FAMILIES | MORE_FAMILIES if family != "lmer"]
+    for seed, (family, (ours, theirs)) in enumerate(
+        product(families, SMOOTH_TERMS.items())
+    ):
+        formulas = f"y ~ f + {ours}", f"y ~ f + {theirs}"
+        yield Case(f"smooth-{seed}", *formulas, family, curved_rows(seed, family))
+
+
 def fitted_in_r(cases: list[Case], rscript: str) -> list[dict[str, Any]]:
     """R's results, from one process."""
     with tempfile.TemporaryDirectory() as name:
@@ -112,7 +167,7 @@ def fitted_in_r(cases: list[Case], rscript: str) -> list[dict[str, Any]]:
 
 def gaps(case: Case, theirs: dict[str, Any]) -> dict[str, float]:
     """The largest difference of each kind. Variances are measured against the largest."""
-    family, link = FAMILIES[case.r_family]
+    family, link = (FAMILIES | MORE_FAMILIES)[case.r_family]
     model = fastglm.fit(case.formula, case.data, family=family, link=link, weights="w")
     eta = model.predict(case.data, kind="link")
     # One standard error above the estimate, whatever the reference distribution.
@@ -120,6 +175,10 @@ def gaps(case: Case, theirs: dict[str, Any]) -> dict[str, float]:
     table = model.table().iloc[0]
     critical = (table["upper"] - table["estimate"]) / table["std_error"]
     errors = (model.family.function.forward(upper) - eta) / critical
+    theirs = theirs | {
+        key: {R_NAMES.get(name, name): value for name, value in theirs[key].items()}
+        for key in ("coef", "errors")
+    }
     shared = [name for name in model.coef.index if name in theirs["coef"]]
     coef, coef_errors = (pd.Series(theirs[key])[shared] for key in ("coef", "errors"))
     variances = np.sort(model.variances) - theirs["variances"]
@@ -132,6 +191,10 @@ def gaps(case: Case, theirs: dict[str, Any]) -> dict[str, float]:
         "dispersion": model.dispersion / theirs["dispersion"] - 1,
         "edf": model.nobs - model.df_resid - theirs.get("edf", np.nan),
     }
+    if case.name.startswith("smooth"):
+        # mgcv tests a cyclic smooth as a random effect, by another statistic.
+        smooths = model.smooths[~model.smooths.index.str.contains("cyclic")]
+        found["p_value"] = smooths["p_value"] - theirs["p_values"]
     return {k: float(np.abs(np.asarray(v)).max(initial=0)) for k, v in found.items()}
 
 
@@ -141,7 +204,8 @@ def main() -> None:
     parser.add_argument("prefix", nargs="?", default="", help="of the cases' names")
     parser.add_argument("--rscript", default="Rscript")
     arguments = parser.parse_args()
-    cases = [c for c in random_effect_cases() if c.name.startswith(arguments.prefix)]
+    every = (*smooth_cases(), *random_effect_cases())
+    cases = [c for c in every if c.name.startswith(arguments.prefix)]
     warnings.simplefilter("ignore", fastglm.FitWarning)
     results = fitted_in_r(cases, arguments.rscript)
     index = [f"{case.name} {case.r_family} {case.formula}" for case in cases]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fastglm.design.basis import Basis
 from fastglm.design.matrix import INTERCEPT
 from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError
@@ -17,22 +18,35 @@ from fastglm.model.state import State
 OFFSET = "offset"
 
 
-def _by_term(
-    spans: list[list[slice]],
-    plain: np.ndarray,
-    scorer: Scorer,
-    rows: Rows,
-    block: Block,
-) -> np.ndarray:
-    """A row for each list of spans, and a last one for the offset."""
-    out = np.zeros((len(spans) + 1, len(rows)))
+def _parts(spans: list[list[slice]], vector: np.ndarray, block: Block) -> np.ndarray:
+    """A block times some coefficients, with a row for each list of spans."""
+    out = np.empty((len(spans), block.rows))
     for row, own in zip(out, spans):
-        coefficients = np.zeros(plain.shape)
+        coefficients = np.zeros(vector.shape)
         for span in own:
-            coefficients[:, span] = plain[:, span]
+            coefficients[:, span] = vector[:, span]
         row[:] = product(block, coefficients)[0]
-    if (offset := scorer.layout.offset(rows)) is not None:
-        out[-1] = offset
+    return out
+
+
+def _by_term(
+    spans: list[list[slice]], scorer: Scorer, rows: Rows, block: Block
+) -> np.ndarray:
+    """A row for each list of spans, and a last one for the offset.
+
+    Where a separated fit takes a row to its limit, the term that moves it most does so.
+    """
+    predictor, offset = scorer.predictor, scorer.layout.offset(rows)
+    out = np.zeros((len(spans) + 1, len(rows)))
+    out[:-1], out[-1] = (
+        _parts(spans, predictor.coefficients, block),
+        0 if offset is None else offset,
+    )
+    if predictor.limits:
+        (finite,) = replace(predictor, limits=()).eta(block, offset)
+        (pushed,) = predictor.eta(block, offset)
+        moves = sum(np.abs(_parts(spans, limit, block)) for limit in predictor.limits)
+        out[np.argmax(moves, axis=0), np.arange(len(rows))] += pushed - finite
     return out
 
 
@@ -40,11 +54,11 @@ def predict_terms(
     state: State, data: Any, unseen: str, offset: bool, memory: int | str | None
 ) -> pd.DataFrame:
     """See `Model.predict`. The terms are in the formula's own columns, uncentred."""
-    design, predictor = state.design, state.predictor
-    if state.by_class or predictor.limits:
-        reason = "a predictor for each class" if state.by_class else "separated columns"
+    design = state.design
+    if state.by_class:
         raise ArgumentError(
-            f"kind='terms' is not available for a model with {reason}. Use kind='link'."
+            "kind='terms' needs one linear predictor, and this model has one for each "
+            "class. Use kind='link'."
         )
     spans: dict[int | str, list[slice]] = {}
     names = [INTERCEPT] if design.constant and not state.family.is_ordinal else []
@@ -54,18 +68,22 @@ def predict_terms(
         key = own.term if own.term >= 0 else f"effect {own.start}"
         names += [] if key in spans else [design.name_of(own)]
         spans.setdefault(key, []).append(own.span)
-    function = partial(_by_term, list(spans.values()), state.plain)
+    function = partial(_by_term, list(spans.values()))
     scores = gather_scores(
-        in_plain_columns(state), data, function, len(names) + 1, unseen, offset, memory
+        _in_plain_columns(state), data, function, len(names) + 1, unseen, offset, memory
     )
     return pd.DataFrame(scores.T, columns=[*names, OFFSET])
 
 
-def in_plain_columns(state: State) -> State:
+def _in_plain_columns(state: State) -> State:
     """The same predictions from blocks that are not centred or mixed."""
     basis = state.predictor.basis
-    plain = type(basis)(np.zeros(len(basis.centre)))
-    predictor = replace(state.predictor, basis=plain, coefficients=state.plain)
+    predictor = replace(
+        state.predictor,
+        basis=Basis(np.zeros(len(basis.centre))),
+        coefficients=state.plain,
+        limits=tuple(map(basis.to_plain, state.predictor.limits)),
+    )
     null_space = state.null_space
     if len(null_space):
         null_space = basis.to_plain(null_space)

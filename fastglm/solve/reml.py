@@ -39,6 +39,8 @@ _LEAST_GAIN = 1e-10
 _ROUNDING = 1e-14
 # The least curvature of the criterion in any direction, once each logarithm's own is 1.
 _LEAST_CURVATURE = 1e-7
+# A floor for sums of squares, which leaves room below it for any parameter.
+_ALMOST_ZERO = 1e-250
 _MOST_STEPS, _MOST_HALVINGS = 100, 12
 # The criterion may have several optima. So that the one found does not depend on the path
 # to the final weights, a search starts afresh if the diagonal of `H` has changed by more
@@ -179,16 +181,16 @@ class Criterion:
         return max(self.rows - int(np.count_nonzero(~self._penalised)), 1)
 
     @staticmethod
-    def _rss(fit: WorkingFit) -> float:
-        """The penalised sum of squares, which rounding may have made negative."""
-        return max(fit.penalised_rss, np.finfo(float).tiny ** 0.25)
+    def _rss(fit: WorkingFit, diagonal: np.ndarray) -> float:
+        """The penalised sum of squares, of which rounding may lose a perfect fit's all."""
+        return max(fit.penalised_rss, float((diagonal * fit.b) @ fit.b), _ALMOST_ZERO)
 
     def at(self, logs: np.ndarray) -> Trial:
         """The criterion at these log parameters, less a constant."""
         diagonal = np.exp(logs) @ self.penalties
         fit = self.model.fit(diagonal)
         if self.dispersion is None:
-            misfit = self._residual_df * math.log(self._rss(fit))
+            misfit = self._residual_df * math.log(self._rss(fit, diagonal))
             size = abs(misfit) + self._residual_df
         else:
             misfit = fit.penalised_rss / self.dispersion
@@ -201,15 +203,16 @@ class Criterion:
     def derivatives(self, trial: Trial) -> CriterionDerivatives:
         """The exact gradient and Hessian."""
         fit, scaled = trial.fit, diagonal_matrix(np.exp(trial.logs)) @ self.penalties
+        diagonal = scaled.sum(axis=0)
         # The penalised sum of squares.
         gradients = scaled @ diagonal_matrix(fit.b)
-        dispersion = self.dispersion or self._rss(fit) / self._residual_df
+        dispersion = self.dispersion or self._rss(fit, diagonal) / self._residual_df
         first = gradients @ fit.b / dispersion
         second = np.diag(first) - 2 * fit.inverse_products(gradients) / dispersion
         if self.dispersion is None:
             second -= np.outer(first, first) / self._residual_df
         # The two determinants.
-        total = np.where(self._penalised, scaled.sum(axis=0), 1)
+        total = np.where(self._penalised, diagonal, 1)
         shares = scaled @ diagonal_matrix(1 / total)
         traces, cross_traces = fit.traces(scaled)
         edf = shares.sum(axis=1) - traces
@@ -224,7 +227,7 @@ class Criterion:
             ratios = (
                 diagonal[penalties.indices[start:stop]] / penalties.data[start:stop]
             )
-            ratios = np.maximum(ratios[ratios > 0], np.finfo(float).tiny ** 0.25)
+            ratios = np.maximum(ratios[ratios > 0], _ALMOST_ZERO)
             if len(ratios):
                 middle[at] = np.log(ratios).mean()
                 highest[at] = math.log(ratios.sum() / _EDF_AT_BOUNDARY)

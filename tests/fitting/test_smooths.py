@@ -248,6 +248,29 @@ def test_a_separated_level_leaves_the_fit_of_the_other_rows():
     assert model.separated == ["g[T.none]"]
     assert model.predict(data[20:]) == pytest.approx(rest.predict(data[20:]), rel=1e-4)
     assert model.smooths.edf.to_numpy() == pytest.approx(rest.smooths.edf, abs=1e-3)
+    terms = model.predict(data, kind="terms")
+    assert terms.sum(axis=1).to_numpy() == pytest.approx(
+        model.predict(data, kind="link")
+    )
+    assert terms.g[:20].max() < -30 < -3 < terms["s(x)"].min()
+
+
+def test_a_separated_line_has_no_test():
+    data = sample(6).assign(sold=lambda d: d.x > 0.5)
+    with pytest.warns(fastglm.FitWarning, match=r"Separated.*s\(x\)\[1\]"):
+        model = fastglm.fit("sold ~ s(x)", data, family="binomial")
+    assert model.smooths.p_value.isna().all()
+    assert model.predict(data) == pytest.approx(data.sold.astype(float), abs=1e-9)
+
+
+@pytest.mark.parametrize("unit", [1e-80, 1e80])
+def test_units_change_nothing(unit):
+    data = sample(6)
+    usual = fastglm.fit("y ~ s(x) + te(z, signal, k=3)", data)
+    scaled = fastglm.fit(usual.formula, data.assign(y=data.y * unit, x=data.x / unit))
+    assert scaled.smooths.to_numpy() == pytest.approx(
+        usual.smooths.to_numpy(), rel=1e-4
+    )
 
 
 def test_frequencies_are_repeated_rows():

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from fastglm.design.smooth_penalties import smooths
 from fastglm.model.state import FittedSmooth, State
 
 # An eigenvalue below this share of the greatest is rounding.
@@ -35,7 +36,7 @@ def table(state: State) -> pd.DataFrame:
 def wald_test(state: State, smooth: FittedSmooth) -> tuple[float, float, float]:
     """The chi-square statistic, its degrees of freedom, and the p-value."""
     scores = _standard_scores(state, smooth)
-    if not len(scores):
+    if not len(scores) or _is_separated(state, smooth):
         return math.nan, math.nan, math.nan
     df = min(max(smooth.test_df, 1), len(scores))
     whole, part = int(df), df % 1
@@ -49,16 +50,22 @@ def wald_test(state: State, smooth: FittedSmooth) -> tuple[float, float, float]:
     return statistic, df, sum(tails) / 2
 
 
+def _is_separated(state: State, smooth: FittedSmooth) -> bool:
+    """Whether the smooth's straight line has no finite estimate."""
+    return bool(state.separated) and any(
+        own.name == smooth.name and np.isin(own.columns, list(state.separated)).any()
+        for own in smooths(state.design)
+    )
+
+
 def _standard_scores(state: State, smooth: FittedSmooth) -> np.ndarray:
     """The fitted values along their covariance's eigenvectors, in standard errors."""
     assert state.variances is not None
     own = state.positions(smooth.columns)
-    defined = ~state.undefined[own]
-    own, gram = own[defined], smooth.gram[np.ix_(defined, defined)]
     covariance = state.variances[np.ix_(own, own)]
     if not (len(own) and np.isfinite(covariance).all()):
         return np.zeros(0)
-    values, vectors = np.linalg.eigh(gram)
+    values, vectors = np.linalg.eigh(smooth.gram)
     root = (vectors * np.sqrt(np.maximum(values, 0))).T
     values, vectors = np.linalg.eigh(root @ covariance @ root.T)
     kept = np.flatnonzero(values > _ROUNDING * abs(values[-1]))[::-1]
