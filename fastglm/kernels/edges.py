@@ -1,8 +1,12 @@
-"""Loops over rows that join the levels of two factors, or a level and a key."""
+"""Loops over the levels that rows have: their pairs, their keys and their products."""
 
 import numpy as np
 
 from fastglm.jit import ordered_kernel
+from fastglm.kernels.lanes import LANES, add_lanes
+
+# Rows whose moves stay in the L1 cache together.
+_TILE = 256
 
 
 @ordered_kernel
@@ -37,3 +41,30 @@ def widen_ranges(codes: np.ndarray, keys: np.ndarray, ranges: np.ndarray) -> Non
         code = codes[r]
         ranges[code, 0] = max(ranges[code, 0], keys[r])
         ranges[code, 1] = max(ranges[code, 1], ~keys[r])
+
+
+@ordered_kernel
+def add_level_products(
+    numbers: np.ndarray,
+    codes: np.ndarray,
+    slots: np.ndarray,
+    start: int,
+    weights: np.ndarray,
+    table: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add `X'WX @ table`, where `X` is a block's `slots`. Both tables are `LANES` wide."""
+    moves = np.empty((_TILE, LANES))
+    for first in range(0, len(weights), _TILE):
+        w, at = weights[first : first + _TILE], start + first
+        moves[:] = 0.0
+        for s in range(len(slots)):
+            levels, column, row = codes[slots[s, 0], at:], slots[s, 1], slots[s, 2]
+            for r in range(len(w)):
+                value = numbers[row, at + r] if row >= 0 else 1.0
+                add_lanes(moves, r * LANES, table, (column + levels[r]) * LANES, value)
+        for s in range(len(slots)):
+            levels, column, row = codes[slots[s, 0], at:], slots[s, 1], slots[s, 2]
+            for r in range(len(w)):
+                value = w[r] * numbers[row, at + r] if row >= 0 else w[r]
+                add_lanes(out, (column + levels[r]) * LANES, moves, r * LANES, value)

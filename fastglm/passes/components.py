@@ -62,12 +62,15 @@ def connected_components(pairs: list[Pair]) -> Job[list[np.ndarray]]:
     return [sums[str(at)].components() for at in range(len(pairs))]
 
 
+@dataclass(frozen=True, eq=False)
 class _KeyRanges:
-    """For each absorbed factor and cluster key, the range of the key within each level."""
+    """For each of some factors and each cluster key, the key's range within each level."""
+
+    factors: frozenset[int]
 
     def add(self, sums: Sums, view: View) -> None:
         rows, design = view.rows, view.design
-        for factor in {effect.factors[0] for effect in design.absorbed}:
+        for factor in self.factors:
             for at in range(len(design.layout.inputs.clusters)):
                 if (name := f"max {factor} {at}") not in sums:
                     sums[name] = np.zeros((design.factors[factor].size, 2), np.uint64)
@@ -84,10 +87,14 @@ def unnested_effects(design: Design) -> Job[int]:
     The constant costs one, and each level but the first of a factor that is nested in no
     cluster key. Every slope costs one.
     """
-    sums = yield from ask(_KeyRanges())
-    count = int(design.formula.absorbs_intercept)
-    for effect in design.absorbed:
-        keys = range(len(design.layout.inputs.clusters))
+    clusters = design.layout.inputs.clusters
+    count, keys = int(design.formula.absorbs_intercept), range(len(clusters))
+    names = {key.name for key in clusters}
+    effects = [p for p in design.absorbed if design.effect_name(p) not in names]
+    if not effects:
+        return count
+    sums = yield from ask(_KeyRanges(frozenset(p.factors[0] for p in effects)))
+    for effect in effects:
         ranges = [sums[f"max {effect.factors[0]} {at}"].T for at in keys]
         seen = (ranges[0][0] | ranges[0][1]) > 0
         if effect.numbers:
@@ -118,17 +125,3 @@ def are_tied(factor: Product, others: list[Product]) -> Job[bool]:
     forest = UnionFind(np.arange(factor.size + cells.groups, dtype=np.uint32))
     join_levels(own.astype(np.uint32), cells.codes, factor.size, forest.parents)
     return not forest.components()[: factor.size].any()
-
-
-class Nesting:
-    """For each absorbed effect and cluster key, the range of the key within each level."""
-
-    def add(self, sums: Sums, view: View) -> None:
-        """Add one view's share."""
-        own = Sums()
-        _KeyRanges().add(own, view)
-        for effect in view.design.absorbed:
-            for at in range(len(view.design.layout.inputs.clusters)):
-                sums.add(
-                    f"max {effect.start} {at}", own[f"max {effect.factors[0]} {at}"].T
-                )

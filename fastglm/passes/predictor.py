@@ -1,11 +1,13 @@
 """Coefficients in working columns, which give each row its linear predictors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from fastglm.design.basis import Basis
 from fastglm.families import Family
+from fastglm.families.base import MOVED
 from fastglm.kernels.block import Block, product
 
 
@@ -35,7 +37,22 @@ class Predictor:
         return self.pushed(eta, block)
 
     def pushed(self, eta: np.ndarray, block: Block) -> np.ndarray:
-        """Predictors taken to the limits."""
-        for limit in self.limits:
-            eta = self.family.push(eta, product(block, limit))
+        """Predictors taken to the limits. Few rows get there, so only those are touched."""
+        for limit, columns in zip(self.limits, self._limit_columns):
+            move = product(_reaching(block, columns), limit)
+            if len(eta) > 1:
+                eta = self.family.push(eta, move)
+            elif len(rows := np.flatnonzero(np.abs(move[0]) > MOVED)):
+                eta = eta.copy()
+                eta[:, rows] = self.family.push(eta[:, rows], move[:, rows])
         return eta
+
+    @cached_property
+    def _limit_columns(self) -> list[np.ndarray]:
+        return [np.flatnonzero(limit.any(axis=0)) for limit in self.limits]
+
+
+def _reaching(block: Block, columns: np.ndarray) -> Block:
+    """The block without the slots that reach none of these columns, in ascending order."""
+    firsts, stops = np.searchsorted(columns, [block.slots[:, 1], block.slot_stops()])
+    return block._replace(slots=block.slots[firsts < stops])

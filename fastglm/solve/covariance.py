@@ -9,7 +9,7 @@ import numpy as np
 from fastglm.design.rows import Rows
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
-from fastglm.passes.components import Nesting
+from fastglm.passes.components import unnested_effects
 from fastglm.passes.cross_products import cut_down, submatrix
 from fastglm.passes.derivatives import assembled
 from fastglm.passes.meat import Scores, cluster_meats
@@ -183,17 +183,9 @@ def robust_meat(
     return total, counts
 
 
-def absorbed_parameters(sweeper: Sweeper) -> float:
-    """As fixest counts them: an effect nested in a cluster key costs nothing."""
-    design, sums = sweeper.design, sweeper.run(ask(Nesting()))
-    count = 1
-    for effect in design.absorbed:
-        keys = range(len(design.layout.inputs.clusters))
-        ranges = [sums[f"max {effect.start} {at}"] for at in keys]
-        seen = ranges[0].any(axis=0)
-        if not any((top == ~bottom)[seen].all() for top, bottom in ranges):
-            count += int(seen.sum()) - 1
-    return count
+def absorbed_parameters(sweeper: Sweeper) -> int:
+    """What absorbed effects cost in a clustered covariance; see `unnested_effects`."""
+    return sweeper.run(unnested_effects(sweeper.design))
 
 
 def cluster_warnings(counts: dict[str, int], matrix: np.ndarray) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 This is the one way to the rank check's `X'X` and to a sandwich's bread.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _ELIMINATION_ERROR = 1e-9
 # Where they leave almost nothing, this share of the column stands in for what is left.
 # The remainder is then exact enough to show that the column is aliased.
 _ALMOST_NOTHING = 1e-8
+# Columns are solved together while they have this many entries, to bound the memory.
+_MOST_ENTRIES = 2_500_000
 
 
 class Information(NamedTuple):
@@ -75,17 +78,24 @@ def information(
         border, images = yield from together(
             summed_border(products), products.times(mixes)
         )
-    own = images[order, indices]
-
-    def done(iterate: Iterate) -> np.ndarray:
-        left = np.maximum(own - iterate.energy, _ALMOST_NOTHING * own)
-        return iterate.error <= _ELIMINATION_ERROR * left
-
+    own, matrix = images[order, indices], images[:, indices]
     equations = NormalEquations.among(products, border, effects)
-    found = yield from equations.solve(images, done, least_eigenvalue)
-    # The last term makes the error of second order in that of the solution.
-    matrix = images[:, indices] - found.x @ images.T - found.x @ found.residual.T
-    matrix = (matrix + matrix.T) / 2
-    mixes -= found.x
+    batch = max(_MOST_ENTRIES // products.size, 1)
+    for some in (slice(at, at + batch) for at in range(0, len(indices), batch)):
+        done = partial(_is_eliminated, own[some])
+        found = yield from equations.solve(images[some], done, least_eigenvalue)
+        mixes[some] -= found.x
+        matrix[some] -= found.x @ images.T
+        # With the residuals, the error is of second order in that of the solutions. Those
+        # of later batches are not known yet, so only the lower triangle is right.
+        residuals = np.where(equations.wanted, found.residual, 0)
+        matrix[some, : some.stop] += residuals @ mixes[: some.stop].T
+    matrix = np.tril(matrix) + np.tril(matrix, -1).T
     noise = SUMMING_ERROR * own + _ELIMINATION_ERROR * np.abs(matrix.diagonal())
     return Information(indices, matrix, noise, border["expected"].diagonal()[0], mixes)
+
+
+def _is_eliminated(squares: np.ndarray, iterate: Iterate) -> np.ndarray:
+    """Whether enough is known of what the effects leave of columns with these `squares`."""
+    left = np.maximum(squares - iterate.energy, _ALMOST_NOTHING * squares)
+    return iterate.error <= _ELIMINATION_ERROR * left

@@ -1,19 +1,22 @@
 """Newton steps for wide models, by conjugate gradients on Hessian-vector products."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fastglm.passes.cross_products import PriorWeights
-from fastglm.passes.derivatives import pairs
+from fastglm.passes.cross_products import Curvatures
+from fastglm.passes.derivatives import pairs, row_terms, weighted
 from fastglm.passes.objective import Point
 from fastglm.passes.pairs import PairRequest, sum_graph
-from fastglm.passes.sweep import Job, together
+from fastglm.passes.sweep import Job, View, together
 from fastglm.solve.cholesky import IndefiniteError
 from fastglm.solve.conjugate_gradients import Iterate, Operator
-from fastglm.solve.normal_equations import NormalEquations, Penalised
+from fastglm.solve.normal_equations import (
+    NormalEquations,
+    Penalised,
+    with_cheapest_weights,
+)
 from fastglm.solve.null_space import NullSpaceProjection
 from fastglm.solve.pair_planning import pair_plan
 from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver
@@ -33,6 +36,22 @@ _WILD = 100
 _ALIKE = 5
 # A coefficient that alone promises to gain this many times the loss has no curvature left.
 _MOST_GAIN = 1e6
+# The expected Hessian's share in a step changes by this factor, and is dropped below that.
+_FISHER_FACTOR, _LEAST_FISHER_SHARE = 8, 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class _Blended(Curvatures):
+    """The observed working weights, moved by a `share` of the way to the expected ones."""
+
+    share: float = 0.0
+
+    def of(self, view: View) -> np.ndarray:
+        terms = row_terms(self.predictor, view)[1]
+        rows = terms.observed()
+        if self.share:
+            rows = rows + self.share * (terms.expected() - rows)
+        return weighted(rows, view.weight)
 
 
 @dataclass
@@ -47,6 +66,7 @@ class NewtonCG(StepSolver):
     _last_squared: float = field(default=0.0, init=False)
     _hint: np.ndarray | None = field(default=None, init=False)
     _request: PairRequest | None = field(default=None, init=False)
+    _fisher_share: float = field(default=1.0, init=False)
     _far: bool = field(default=True, init=False)
 
     def evaluate(self, b: np.ndarray) -> Job[Point]:
@@ -57,9 +77,7 @@ class NewtonCG(StepSolver):
         if not objective.design.absorbed:
             return (yield from objective.with_border(b))
         request = self._request or pair_plan(objective.design).first
-        hessian = objective.hessian(b)
-        if objective.family.quadratic:  # its weights need no predictor
-            hessian = replace(hessian, weights=PriorWeights())
+        hessian = with_cheapest_weights(objective.hessian(b))
         point, graph = yield from together(
             objective.with_border(b), sum_graph(hessian, request)
         )
@@ -67,21 +85,33 @@ class NewtonCG(StepSolver):
         return point
 
     def step(self, point: Point) -> Job[Step]:
-        """By the observed Hessian where that is a good guide, else by the expected one.
+        """By the observed Hessian where that is a good guide, else partly by the expected.
 
         Under a log link, rows whose means are far too high have no observed curvature.
+        Fisher's steps alone would be slow, so their share falls with each step that works.
         """
-        family = self.objective.family
-        if not (self._far and family.link == "log" != family.canonical_link):
-            with suppress(IndefiniteError):
-                return (yield from self._solved(point, "observed"))
-        step = yield from self._solved(point, "expected")
-        return step._replace(relative_error=UNKNOWN_ERROR)
+        family, share = self.objective.family, 0.0
+        if self._far and family.link == "log" != family.canonical_link:
+            share = self._fisher_share
+        while True:
+            try:
+                step = yield from self._solved(point, share)
+                break
+            except IndefiniteError:
+                if share == 1:
+                    raise
+                share = min(share * _FISHER_FACTOR, 1.0) or 1.0
+        lower = share / _FISHER_FACTOR
+        self._fisher_share = lower if lower >= _LEAST_FISHER_SHARE else 0.0
+        return step._replace(relative_error=UNKNOWN_ERROR) if share else step
 
-    def _solved(self, point: Point, kind: str) -> Job[Step]:
+    def _solved(self, point: Point, fisher_share: float) -> Job[Step]:
         objective, penalty, free = self.objective, self.penalty, self.objective.free
-        hessian, last = objective.hessian(point.b, kind), self._last_squared
-        may_vanish = last > 0 and kind == "observed" and len(objective.curvatures) > 1
+        hessian, last = objective.hessian(point.b), self._last_squared
+        is_observed = fisher_share < 1 and len(objective.curvatures) > 1
+        if is_observed:
+            weights = _Blended(objective.predictor(point.b), "observed", fisher_share)
+            hessian = replace(hessian, weights=weights)
         gradient = point.gradient + penalty.times(point.b)
         stranded = self._stranded_steps(point, gradient)
         equations = NormalEquations(
@@ -93,7 +123,7 @@ class NewtonCG(StepSolver):
 
         def done(iterate: Iterate) -> np.ndarray:
             squared = float(iterate.energy[0])
-            if may_vanish and squared > _WILD * last + 1:
+            if is_observed and last and squared > _WILD * last + 1:
                 raise IndefiniteError
             dispersion = objective.dispersion(point, -squared / 2)
             enough = (_SOLVING_SHARE * self.rule.error) ** 2 * dispersion

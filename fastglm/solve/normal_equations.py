@@ -7,11 +7,14 @@ iteration, and whatever is known of the matrix preconditions them.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from fastglm.passes.cross_products import CrossProducts, Curvatures
+from fastglm.kernels.lanes import LANES
+from fastglm.passes.cross_products import CrossProducts, Curvatures, PriorWeights
+from fastglm.passes.effect_products import times_effects
 from fastglm.passes.pairs import sum_graph
 from fastglm.passes.sweep import Job, Sums, together
 from fastglm.solve.conjugate_gradients import Iterate, Operator, conjugate_gradients
@@ -21,6 +24,8 @@ from fastglm.solve.preconditioner import GraphPreconditioner, Preconditioner
 
 # Well-connected factors need fewer iterations than this. Others get their pairs summed.
 MOST_PASSES_WITHOUT_PAIRS = 12
+# From this many directions on, looking their levels up together is quicker.
+_SEVERAL = 3
 
 Done = Callable[[Iterate], np.ndarray]
 
@@ -38,6 +43,14 @@ class Penalised(NamedTuple):
 
 class _SlowError(Exception):
     """Ends conjugate gradients that more pairs would speed up."""
+
+
+def with_cheapest_weights(products: CrossProducts) -> CrossProducts:
+    """The same matrix. The working weights of least squares need no predictor."""
+    weights = products.weights
+    if isinstance(weights, Curvatures) and weights.predictor.family.quadratic:
+        return replace(products, weights=PriorWeights())
+    return products
 
 
 def summed_border(products: CrossProducts) -> Job[Sums]:
@@ -121,6 +134,15 @@ class NormalEquations:
         has_auxiliary = len(self.wanted) > self.products.design.width
         return self._expected is self.products and not (self.penalty or has_auxiliary)
 
+    @cached_property
+    def _has_only_effects(self) -> bool:
+        """Whether nothing is wanted but the constant and absorbed effects."""
+        design, is_scalar = self.products.design, self.products.weights.shape == (1, 0)
+        if self.penalty or not (design.formula.absorbs_intercept and is_scalar):
+            return False
+        effects = sum(np.count_nonzero(self.wanted[p.span]) for p in design.absorbed)
+        return bool(effects == np.count_nonzero(self.wanted[1:]))
+
     def _elimination(self) -> Elimination:
         design, border = self.products.design, self.border
         wanted, ridge = self.wanted[: design.width], self._ridge[: design.width]
@@ -140,14 +162,16 @@ class NormalEquations:
         most: int | None = None,
     ) -> Job[Iterate]:
         """Conjugate gradients on the rows, for at `most` so many passes."""
-        penalty, passes = self.penalty, 0
+        matrix, penalty, passes = with_cheapest_weights(self.products), self.penalty, 0
 
         def times(directions: np.ndarray) -> Job[np.ndarray]:
             nonlocal passes
             if passes == most:
                 raise _SlowError
             passes += 1
-            products = yield from self.products.times(directions)
+            if _SEVERAL <= len(directions) <= LANES and self._has_only_effects:
+                return (yield from times_effects(matrix, directions))
+            products = yield from matrix.times(directions)
             return products + penalty.times(directions) if penalty else products
 
         inverse = penalty.projected(inverse) if penalty else inverse

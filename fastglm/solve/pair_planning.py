@@ -19,9 +19,9 @@ _USUAL_BUDGET = 2**29
 _CELL_BYTES, _PAIR_BYTES = 24, 72
 # A table this small stays in the cache. A larger one may have this many cells for a row.
 _FEW_CELLS, _CELLS_PER_ROW = 2**16, 2
-# Pairs are summed from the start if so few are hashed, or one for so many rows. More
-# pairs suggest that the factors are well connected, and cost more than a few passes.
-FEW_PAIRS, _ROWS_PER_PAIR = 100_000, 3
+# Pairs are summed from the start if so few are hashed, or so many for each level. More
+# suggest that the factors are well connected, and cost more than a few passes.
+FEW_PAIRS, _PAIRS_PER_LEVEL = 100_000, 5
 # Each two slots cost a sweep of the rows, so named terms join only up to this many.
 _MOST_SLOTS = 12
 
@@ -73,7 +73,7 @@ def plan_pairs(
     fullest = PairRequest(tuple(p.start for p in chosen), *limits)
     several = any(a.factors != b.factors for a, b in combinations(chosen, 2))
     has_all = len(chosen) == len(sparse)
-    few = hashed <= max(FEW_PAIRS, rows / _ROWS_PER_PAIR)
+    few = hashed <= max(FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
     if not several or (few and (has_all or hashed)):
         return PairPlan(fullest, fullest)
     return PairPlan(PairRequest(tuple(p.start for p in largest), *limits), fullest)
