@@ -34,6 +34,21 @@ DENSE, INSURANCE, SMALL = lake("dense"), lake("insurance"), lake("small")
 EXPERIMENT, MOTOR, MOVERS = lake("experiment"), lake("motor"), lake("movers")
 
 
+def _instruments() -> Case:
+    """Two of the three numbers in a sum are its instruments."""
+    panel, total = lake("panel"), "x2 + x3 + x4"
+    formula = "y ~ x0 + x1 | f0 + f1 + f2 | {} ~ x2 + x3"
+    options = {"formula": formula.format("d"), "endogenous": total}
+    return Case(
+        "instruments",
+        "two-stage least squares, absorbed effects",
+        ours(
+            panel, formula=formula.format(f"I({total})"), family="gaussian", cov="HC1"
+        ),
+        Entrant("pyfixest", "peers.pyfixest_instruments", panel, options),
+    )
+
+
 def _workloads() -> list[Case]:
     # A peer's tolerance is tightened only where its default stops short of the optimum.
     pyfixest = Entrant("pyfixest", "peers.pyfixest", lake("panel"))
@@ -80,6 +95,7 @@ def _workloads() -> list[Case]:
             faster=5,
             floor=True,
         ),
+        _instruments(),
     ]
 
 

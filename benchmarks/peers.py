@@ -230,6 +230,21 @@ def pyfixest_linear(workload: Workload, lake: Path, clock: Clock) -> dict[str, A
     return {"objective": [float(np.sum(model.resid() ** 2))]}
 
 
+def pyfixest_instruments(
+    workload: Workload, lake: Path, clock: Clock, formula: str, endogenous: str
+) -> dict[str, Any]:
+    """Two-stage least squares, where `d` in the formula is the expression `endogenous`."""
+    from pyfixest import feols
+
+    with clock:
+        table = tables.read(workload, lake)
+        codes = {name: tables.codes(table, name)[0] for name in workload.factors}
+        rows = table.drop_columns(workload.factors).to_pandas().assign(**codes)
+        rows["d"] = rows.eval(endogenous)
+        model = feols(formula, rows, {"CRV1": workload.factors[0]}, copy_data=False)
+    return {"objective": [float(np.sum(model.resid() ** 2))]}
+
+
 def clm(workload: Workload, lake: Path, clock: Clock, formula: str) -> dict[str, Any]:
     """Fit with R's `ordinal::clm`."""
     return _in_r(lake, clock, CLM_SCRIPT, formula)

@@ -294,7 +294,11 @@ def _sides(
     if not right:
         raise unreadable(text, "no term follows '~'; write 'y ~ 1' for the mean alone")
     if len(effects) > 1 or effects == [[]]:
-        raise unreadable(text, "write absorbed effects as in 'y ~ x | firm + year'")
+        raise unreadable(
+            text,
+            "write absorbed effects as in 'y ~ x | firm + year', and instruments "
+            "as in 'y ~ x | firm | d ~ z'",
+        )
     return sides[0], right, effects[0] if effects else [], stages
 
 
@@ -497,7 +501,9 @@ def _with_partners(term: Term, intercept: bool, text: str) -> Term:
 def _check_repeats(formula: Formula) -> None:
     outcomes = {outcome.expr for outcome in formula.response}
     terms = (*formula.terms, *formula.instruments)
-    used = [(v.name, v.expr) for term in terms for v in term.variables]
+    variables = [variable for term in terms for variable in term.variables]
+    used = [(v.name, v.expr) for v in variables]
+    used += [(unparse(v.times), v.times) for v in variables if v.times is not None]
     used += [(key.name, part) for key in formula.absorbed for part in key.parts]
     used += [(slope.name, slope.expr) for slope in formula.absorbed_slopes]
     used += [(key.name, part) for key in formula.groups for part in key.parts]

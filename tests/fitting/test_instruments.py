@@ -179,6 +179,15 @@ def test_aliased_columns_in_each_role_change_nothing(absorbed):
         model.predict(data.assign(twice=1.0))
 
 
+def test_absorbed_slopes_equal_their_dummies():
+    data = panel()
+    model = fastglm.fit("y ~ x | firm[year] | d ~ z1 + z2", data, cov="HC1")
+    firms = dummies(data.firm, 0)
+    exogenous = np.c_[firms, firms * (data[["year"]].to_numpy() - 2004), data.x]
+    expected = textbook(data.y, exogenous, data.d, data[["z1", "z2"]], cov="HC1")
+    check(model, data, expected)
+
+
 def test_large_numbers_and_calendar_years_keep_their_digits():
     data = panel().assign(t=lambda t: t.year - 2003.0)
     far = data.assign(d=data.d + 1e7, z1=data.z1 + 1e7)
@@ -245,6 +254,9 @@ def test_only_weak_instruments_are_warned_of():
         ("w ~ x | d ~ z1", {"link": "log"}, "identity link"),
         ("y ~ x | d ~ z1", {"penalty": fastglm.Ridge(1)}, "with a penalty"),
         ("y ~ x + (1 | g) | d ~ z1", {}, "with random effects"),
+        ("y ~ s(x) | d ~ z1", {}, r"with s\(\)"),
+        ("y ~ x | d ~ z1", {"fixed": {"x": 1}}, "takes no monotone="),
+        ("y ~ x | firm | (d ~ z1)", {}, "and instruments as in"),
         ("y ~ x + d | d ~ z1", {}, "is endogenous"),
         ("y ~ x | d ~ z1 + d", {}, "is endogenous"),
         ("y ~ x | d ~ y", {}, "is the response"),

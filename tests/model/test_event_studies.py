@@ -83,6 +83,7 @@ def test_several_references_do_not_span_the_factor():
     ("term", "message"),
     [
         ("i(since, ref=[-1, -99])", "no level -99"),
+        ("i(since, y)", "is the response"),
         ("i(since, ref=[])", "needs a level"),
         ("i(since, ref2=1)", "belongs to a second factor"),
         ("i(since, wave, ref2='erly')", "Did you mean 'early'"),
