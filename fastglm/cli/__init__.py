@@ -1,5 +1,6 @@
 """The command line: every failure becomes one line and an exit status."""
 
+import functools
 import os
 import sys
 import warnings
@@ -39,9 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         line = respelled(" ".join(str(message).splitlines()), command.params)
         click.echo(f"{label}: {line}", err=True)
 
+    warn_once = functools.cache(functools.partial(say, "Warning"))
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say("Warning", message)
+            warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
             warnings.simplefilter("always", FitWarning)
             with program.make_context("fastglm", words) as context:
                 program.invoke(context)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import fastglm
-from fastglm.cli import constraints, options, printing
+from fastglm.cli import constraints, options, printing, refining
 from fastglm.files import check_output
 
 
@@ -23,35 +23,18 @@ def program() -> None:
 @options.data
 @click.argument("formula")
 @click.option(
-    "--family",
-    metavar="NAME",
-    default="gaussian",
-    show_default=True,
-    help="Such as binomial, poisson, gamma, 'tweedie(1.5)' or multinomial.",
+    "--by",
+    metavar="COLUMN",
+    multiple=True,
+    help="Fit a model for each of its values. Repeat it for more columns.",
 )
-@click.option("--link", metavar="NAME", help="Such as log, logit, probit or canonical.")
-@click.option("--weights", metavar="EXPRESSION", help="Prior (precision) weights.")
-@click.option("--freq-weights", metavar="EXPRESSION", help="Row counts.")
-@click.option(
-    "--missing",
-    type=click.Choice(["drop", "error"]),
-    default="drop",
-    show_default=True,
-    help="For rows that lack a used value.",
-)
+@options.family
 @click.option("--cov", metavar="KIND", default="classical", help="Or HC0, or HC1.")
 @click.option(
     "--cluster",
     metavar="COLUMN",
     multiple=True,
     help="Cluster the standard errors. Repeat it for more dimensions.",
-)
-@click.option(
-    "--reference",
-    type=click.Choice(["first", "largest"]),
-    default="first",
-    show_default=True,
-    help="Each factor's reference level.",
 )
 @click.option(
     "--penalty",
@@ -61,20 +44,13 @@ def program() -> None:
 )
 @constraints.bounds
 @constraints.fixed
-@click.option("--start", metavar="MODEL", help="A saved model to start from.")
-@click.option("--checkpoint", metavar="FILE", help="The same command resumes from it.")
-@click.option(
-    "--tol",
-    type=float,
-    default=1e-4,
-    show_default=True,
-    help="The coefficients' bound, in standard errors.",
-)
-@click.option("--max-passes", type=int, help="Fail after this many passes.")
+@options.search
 @options.reading
 @click.option("--out", metavar="FILE", help="Save the model here.")
 @options.as_json
-def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
+def fit(
+    formula: str, by: tuple[str, ...], out: str | None, as_json: bool, **given: Any
+) -> None:
     """Fit a model, and print its summary.
 
     DATA is one or more Parquet or CSV files, folders, globs or URLs, or a Delta
@@ -84,20 +60,23 @@ def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
     Example:
       fastglm fit lake 'claims ~ age + region' --family poisson --out model.json
     """
-    if "~" not in formula and any("~" in path[1:] for path in given["data"]):
-        raise click.UsageError("The data comes first, and then the formula, in quotes.")
+    options.check_order(given["data"], formula)
     if given["penalty"] is not None:
         given["penalty"] = options.parse_penalty(given["penalty"])
     if given["start"] is not None:
-        given["start"] = fastglm.load(given["start"])
+        given["start"] = (fastglm.load if by else options.one_model)(given["start"])
     given["cluster"] = list(given["cluster"]) or None
     with options.opened(given) as data:
         if out is not None:
             check_output(out, "model", data)
-        model = fastglm.fit(formula, data, **given)
+        fitted = (
+            fastglm.fit_many(formula, data, by, **given)
+            if by
+            else fastglm.fit(formula, data, **given)
+        )
     if out is not None:
-        model.save(out)
-    printing.print_model(model, as_json)
+        fitted.save(out)
+    printing.print_fitted(fitted, as_json)
 
 
 @program.command()
@@ -116,10 +95,10 @@ def fit(formula: str, out: str | None, as_json: bool, **given: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace earlier predictions.")
 @click.option(
     "--kind",
-    type=click.Choice(["response", "link", "class"]),
+    type=click.Choice(["response", "link", "class", "pearson", "deviance"]),
     default="response",
     show_default=True,
-    help="The mean, the linear predictor or the likeliest class.",
+    help="The mean, the linear predictor, the likeliest class or a residual.",
 )
 @click.option("--offset/--no-offset", default=True, help="Whether to add the offset.")
 @options.unseen
@@ -149,15 +128,17 @@ def predict(model: str, as_json: bool, **given: Any) -> None:
 
 @program.command()
 @options.model
+@options.group
 @options.as_json
-def summary(model: str, as_json: bool) -> None:
+def summary(model: str, group: tuple[str, ...], as_json: bool) -> None:
     """Print a saved model's summary.
 
     \b
     Example:
       fastglm summary model.json
     """
-    printing.print_model(fastglm.load(model), as_json)
+    loaded = options.one_model(model, group) if group else fastglm.load(model)
+    printing.print_fitted(loaded, as_json)
 
 
 @program.command()
@@ -166,15 +147,16 @@ def summary(model: str, as_json: bool) -> None:
 @options.by
 @options.unseen
 @options.reading
+@options.group
 @options.as_json
-def evaluate(model: str, as_json: bool, **given: Any) -> None:
+def evaluate(model: str, group: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Print metrics, lift and calibration on some data.
 
     \b
     Example:
       fastglm evaluate model.json lake/policies --where 'year == 2024' --by region
     """
-    loaded = fastglm.load(model)
+    loaded = options.one_model(model, group)
     with options.opened(given) as data:
         results = loaded.evaluate(data, **given)
     printing.print_evaluation(results, as_json)
@@ -187,14 +169,15 @@ def evaluate(model: str, as_json: bool, **given: Any) -> None:
 @options.by
 @options.unseen
 @options.reading
-def report(model: str, out: str, **given: Any) -> None:
+@options.group
+def report(model: str, group: tuple[str, ...], out: str, **given: Any) -> None:
     """Write one self-contained HTML report.
 
     \b
     Example:
       fastglm report model.json lake/policies --out report.html --by region
     """
-    loaded = fastglm.load(model)
+    loaded = options.one_model(model, group)
     with options.opened(given) as data:
         loaded.report(data, out, **given)
 
@@ -209,8 +192,17 @@ def report(model: str, out: str, **given: Any) -> None:
     help="Or postgres, spark, bigquery or snowflake.",
 )
 @options.unseen
+@click.option("--offset/--no-offset", default=True, help="Whether to add the offset.")
+@options.group
 @options.as_json
-def sql(model: str, dialect: str, unseen: str, as_json: bool) -> None:
+def sql(
+    model: str,
+    dialect: str,
+    unseen: str,
+    offset: bool,
+    group: tuple[str, ...],
+    as_json: bool,
+) -> None:
     """Print the prediction as an SQL expression.
 
     Several classes give a select list, with a column prediction_<class> for each.
@@ -221,7 +213,7 @@ def sql(model: str, dialect: str, unseen: str, as_json: bool) -> None:
     """
     from fastglm.model.output.sql import select_list
 
-    written = fastglm.load(model).to_sql(dialect, unseen)
+    written = options.one_model(model, group).to_sql(dialect, unseen, offset)
     if as_json:
         printing.print_json(written)
     else:
@@ -256,3 +248,7 @@ def count(**given: Any) -> None:
     """
     with options.opened(given) as data:
         click.echo(data.count(**given))
+
+
+for command in refining.COMMANDS:
+    program.add_command(command)

@@ -2,8 +2,9 @@
 
 import ast
 import json
+import shlex
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ import click
 from fastglm.errors import ArgumentError, FitWarning, suggestion
 
 if TYPE_CHECKING:
-    from fastglm import Dataset
+    from fastglm import Dataset, Model
     from fastglm.solve.penalties import Penalty
 
 Decorator = Callable[[Any], Any]
@@ -27,6 +28,12 @@ def _together(*decorators: Decorator) -> Decorator:
 
 data = click.argument("data", nargs=-1, required=True)
 model = click.argument("model")
+group = click.option(
+    "--group",
+    metavar="VALUE",
+    multiple=True,
+    help="Use this group's model, of a file of many. Repeat it for each --by.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 by = click.option(
     "--by",
@@ -44,6 +51,29 @@ unseen = click.option(
 source = _together(
     click.option(
         "--where", metavar="CONDITION", help="Use only the rows that meet it."
+    ),
+    click.option(
+        "--split",
+        type=click.Choice(["train", "test"]),
+        help="Use one side of a split by the hash of --split-by.",
+    ),
+    click.option(
+        "--split-by",
+        metavar="COLUMN",
+        multiple=True,
+        help="The key that stays on one side. Repeat it for more columns.",
+    ),
+    click.option(
+        "--split-test",
+        metavar="SHARE",
+        type=click.FloatRange(0, 1, min_open=True, max_open=True),
+        help="The share of the keys on the test side.  [default: 0.2]",
+    ),
+    click.option(
+        "--split-seed",
+        metavar="NUMBER",
+        type=int,
+        help="For another split.  [default: 0]",
     ),
     click.option(
         "--storage-options", metavar="JSON", help="Settings for an object store."
@@ -79,6 +109,48 @@ source = _together(
         "--memory", metavar="SIZE", help="Memory for data in each process, as in 2GB."
     ),
 )
+family = _together(
+    click.option(
+        "--family",
+        metavar="NAME",
+        default="gaussian",
+        show_default=True,
+        help="Such as binomial, poisson, gamma, 'tweedie(1.5)' or multinomial.",
+    ),
+    click.option(
+        "--link", metavar="NAME", help="Such as log, logit, probit or canonical."
+    ),
+    click.option("--weights", metavar="EXPRESSION", help="Prior (precision) weights."),
+    click.option("--freq-weights", metavar="EXPRESSION", help="Row counts."),
+    click.option(
+        "--missing",
+        type=click.Choice(["drop", "error"]),
+        default="drop",
+        show_default=True,
+        help="For rows that lack a used value.",
+    ),
+    click.option(
+        "--reference",
+        type=click.Choice(["first", "largest"]),
+        default="first",
+        show_default=True,
+        help="Each factor's reference level.",
+    ),
+)
+search = _together(
+    click.option("--start", metavar="MODEL", help="A saved model to start from."),
+    click.option(
+        "--checkpoint", metavar="FILE", help="The same command resumes from it."
+    ),
+    click.option(
+        "--tol",
+        type=float,
+        default=1e-4,
+        show_default=True,
+        help="The coefficients' bound, in standard errors.",
+    ),
+    click.option("--max-passes", type=int, help="Fail after this many passes."),
+)
 reading = _together(
     source,
     click.option(
@@ -101,7 +173,7 @@ def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
     given = {name: options.pop(name) for name in _CSV_OPTIONS}
     csv = {name: value for name, value in given.items() if value is not None}
     where, version = options.pop("where"), options.pop("version")
-    described = dataset(paths, where, storage, version=version, csv=csv)
+    described = _side(dataset(paths, where, storage, version=version, csv=csv), options)
     with ExitStack() as stack:
         if options.pop("strict", False):
             stack.enter_context(
@@ -110,6 +182,21 @@ def opened(options: dict[str, Any]) -> Iterator["Dataset"]:
         if address is not None:
             stack.enter_context(connect(address))
         yield described
+
+
+def _side(data: "Dataset", options: dict[str, Any]) -> "Dataset":
+    """The side of the data that the split's options ask for. It removes them."""
+    side, by = options.pop("split"), list(options.pop("split_by"))
+    given = {name: options.pop(f"split_{name}") for name in ("test", "seed")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if side and by:
+        train, test = data.split(by=by, **given)
+        return test if side == "test" else train
+    if side or by or given:
+        raise click.UsageError(
+            "A split needs both its side and its key, as in --split train --split-by id."
+        )
+    return data
 
 
 def _storage(text: str | None) -> dict[str, Any]:
@@ -122,6 +209,40 @@ def _storage(text: str | None) -> dict[str, Any]:
             """--storage-options takes a JSON object, such as '{"anon": true}'."""
         )
     return options
+
+
+def check_order(data: Sequence[str], formula: str) -> None:
+    """Refuse a formula that stands before the data."""
+    if "~" not in formula and any("~" in path[1:] for path in data):
+        raise click.UsageError("The data comes first, and then the formula, in quotes.")
+
+
+def one_model(path: str, group: Sequence[str] = ()) -> "Model":
+    """A saved model or, of a file of many, that of the group with these values."""
+    from fastglm import Models, load
+    from fastglm.design.levels import level_name
+
+    found = load(path)
+    if not isinstance(found, Models):
+        if group:
+            raise click.UsageError(f"{path} holds one model, so leave out --group.")
+        return found
+    collection = found.collection
+    named = {
+        tuple(map(level_name, collection.levels(member))): member
+        for member in (*collection.states, *collection.errors)
+    }
+    if (member := named.get(tuple(group))) is None:
+        example = " ".join(
+            f"--group {shlex.quote(value)}" for value in next(iter(named))
+        )
+        lacking = f", and none for {', '.join(group)}" if group else ""
+        raise ArgumentError(
+            f"{path} holds {len(found):,} models{lacking}. Choose one, as in {example}."
+        )
+    if member in collection.errors:
+        raise collection.errors[member]
+    return found[collection.key(member)]
 
 
 def parse_penalty(text: str) -> "Penalty":

@@ -132,16 +132,20 @@ class Design:
 
     # Layout
 
-    def _pieces(self) -> list[list[Piece]]:
-        terms = self.formula.terms
-        pieces = [[tuple((v, False) for v in term.variables)] for term in terms]
-        spanning = frozenset(
+    @property
+    def spanning(self) -> frozenset[str]:
+        """The names of the variables whose columns add up to the constant."""
+        return frozenset(
             v.name
             for v in self.layout.inputs.predictors
             if v.transform == "cr"
             or (v.name in self.layout.factor_rows and v.transform != "i")
         )
-        if not spanning:
+
+    def _pieces(self) -> list[list[Piece]]:
+        terms = self.formula.terms
+        pieces = [[tuple((v, False) for v in term.variables)] for term in terms]
+        if not (spanning := self.spanning):
             return pieces
         coded = self.free_terms if self.every_level else range(len(terms))
         coded = [at for at in coded if not terms[at].smooth]

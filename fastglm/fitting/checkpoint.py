@@ -11,6 +11,7 @@ from fastglm.files import write_whole
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.options import FitOptions
 from fastglm.fitting.starting import Start
+from fastglm.passes.sweep import Job, T
 from fastglm.version import VERSION
 
 _HEAD = '{"format": "fastglm-checkpoint"'
@@ -55,6 +56,11 @@ class Checkpoint:
                     "and was replaced."
                 )
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether there is a file."""
+        return self._path is not None
+
     def start(self, name: str) -> Start | None:
         """Where a solver had got to."""
         if name not in self._points:
@@ -66,12 +72,31 @@ class Checkpoint:
 
     def save(self, name: str, start: Start) -> None:
         """Keep a solver's next point."""
+        self.note(name, start)
+        self._write()
+
+    def note(self, name: str, start: Start) -> None:
+        """Keep a point of a job that `saving` runs."""
         if self._path is None or start.auxiliary is None:
             return
         self._points[name] = {
             "coefficients": start.plain.tolist(),
             "auxiliary": start.auxiliary.tolist(),
         }
+
+    def saving(self, job: Job[T]) -> Job[T]:
+        """The same job, with the points that it has noted written before each pass."""
+        try:
+            queries = next(job)
+            while True:
+                self._write()
+                queries = job.send((yield queries))
+        except StopIteration as stop:
+            return stop.value
+
+    def _write(self) -> None:
+        if self._path is None or not self._points:
+            return
         rest = json.dumps({"identity": self._identity, "points": self._points})
         write_whole(self._path, f"{_HEAD}, {rest[1:]}")
 

@@ -165,7 +165,7 @@ def fit_state(
     result = assembly.run(solve(problem, first, remember))
     (model,) = assembly.models([result], [penalty], options.cov)
     saved.finish()
-    return model.state
+    return options.recorded(model.state)
 
 
 def warn(notes: Sequence[str]) -> None:

@@ -1,12 +1,15 @@
 """Many penalised fits at once, each starting from what its neighbours have learned."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fastglm.errors import ArgumentError, ConvergenceError
+from fastglm.fitting.checkpoint import Checkpoint
 from fastglm.fitting.driver import poisson_limit, proposes_poisson, solve
 from fastglm.fitting.multistart import is_convex, is_isolated
 from fastglm.fitting.pilot import ROUGH_DRIFT, fit_pilot, sampling_noise
@@ -55,10 +58,15 @@ class TrainingSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Homotopy:
-    """The problems of a path: `base` under a penalty of any strength, on any fold."""
+    """The problems of a path: `base` under a penalty of any strength, on any fold.
+
+    `earlier` has starts from other data, by alpha. They serve where there is no guide.
+    """
 
     base: Problem
     scale: PenaltyScale
+    checkpoint: Checkpoint
+    earlier: Mapping[float, Start] = field(default_factory=dict)
 
     def problem(self, alpha: float, fold: Fold | None, weight: float) -> Problem:
         """The problem at one alpha, on rows of this total weight."""
@@ -122,15 +130,22 @@ class Homotopy:
 
     def _fit(self, alpha: float, rows: TrainingSet, start: Start) -> Job[FitResult]:
         proven = rows.unpenalised.structure if alpha else None
-        return solve(self.problem(alpha, rows.fold, rows.weight), start, proven=proven)
+        name = f"alpha {alpha:.6g}, fold {rows.fold}"
+        if reached := self.checkpoint.start(name):
+            start = replace(reached, hessian=start.hessian, bounds=start.bounds)
+        remember = (
+            partial(self.checkpoint.note, name) if self.checkpoint.is_kept else None
+        )
+        return solve(
+            self.problem(alpha, rows.fold, rows.weight), start, remember, proven
+        )
 
     def _in_turn(self, alphas: list[float], rows: TrainingSet) -> Job[list[FitResult]]:
         """One alpha after another, each from the last optimum."""
         found = [rows.unpenalised]
         for alpha in alphas:
-            found.append(
-                (yield from self._fit(alpha, rows, Start.at(found[-1].predictor)))
-            )
+            start = self.earlier.get(alpha) or Start.at(found[-1].predictor)
+            found.append((yield from self._fit(alpha, rows, start)))
         return found[1:]
 
     def _guided(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,6 +18,7 @@ from fastglm.design.layout import Inputs, named_expression, named_keys
 from fastglm.errors import ArgumentError, FormulaError, choose, suggestion
 from fastglm.expressions import columns
 from fastglm.families import Family, resolve
+from fastglm.model.state import State
 from fastglm.solve.covariance import check_kind
 from fastglm.solve.penalties import Penalty
 from fastglm.solve.steps import StoppingRule
@@ -85,6 +86,16 @@ class FitOptions:
         """
         drift = self.tol * (1 if self.family.estimates_dispersion else 2)
         return StoppingRule(self.tol, min(max(drift, _LEAST_DRIFT), _MOST_DRIFT))
+
+    def recorded(self, state: State) -> State:
+        """A model that knows the rest of these options, so that it can be refitted."""
+        arguments: dict[str, str | int | float | None] = {
+            "missing": "error" if self.refuse_missing else "drop",
+            "reference": "largest" if self.largest else "first",
+            "tol": self.tol,
+            "max_passes": self.max_passes and int(self.max_passes),
+        }
+        return replace(state, history=replace(state.history, arguments=arguments))
 
 
 def _check_smooths(formula: Formula, family: Family, penalty: Penalty | None) -> None:

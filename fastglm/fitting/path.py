@@ -1,6 +1,7 @@
 """`fit_path`: a model for each of many penalties, and their cross-validation."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import starmap
@@ -14,16 +15,20 @@ from fastglm.design.layout import named_keys
 from fastglm.engine import Engine
 from fastglm.errors import ArgumentError, DataError
 from fastglm.families import Family
+from fastglm.files import check_output
 from fastglm.fitting.assembly import Assembly
 from fastglm.fitting.checkpoint import Checkpoint
-from fastglm.fitting.fit import warn
+from fastglm.fitting.fit import start_of, warn
 from fastglm.fitting.homotopy import Homotopy, TrainingSet
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.opening import open_frame
 from fastglm.fitting.options import FitOptions, fit_options, refuse_others
 from fastglm.fitting.problem import Problem, penalty_scale
 from fastglm.fitting.result import FitResult
+from fastglm.fitting.starting import Start, matched
+from fastglm.model import Model
 from fastglm.model.path import Path
+from fastglm.model.state import State
 from fastglm.passes.folds import Fold, FoldKeys, FoldWeights, HeldOut, partition
 from fastglm.passes.sweep import Job, ask, together
 from fastglm.solve.penalties import ElasticNet
@@ -52,8 +57,11 @@ def fit_path(
     weights: str | None = None,
     freq_weights: str | None = None,
     missing: str = "drop",
+    reference: str = "first",
+    start: Model | Path | None = None,
     memory: int | str | None = None,
     progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     tol: float = 1e-4,
     max_passes: int | None = None,
     **others: object,
@@ -73,7 +81,11 @@ def fit_path(
     fold_by
         A column whose groups stay together in one fold.
     standardize, free
-        As for a penalty. The other arguments are those of `fit`.
+        As for a penalty.
+    start
+        An earlier path or model, which starts the fits at the nearest alphas. It changes
+        only the speed. The other arguments are those of `fit`, but for `penalty`, `cov`
+        and `cluster`.
 
     Examples
     --------
@@ -95,6 +107,7 @@ def fit_path(
         weights=weights,
         freq_weights=freq_weights,
         missing=missing,
+        reference=reference,
         penalty=penalty,
         tol=tol,
         max_passes=max_passes,
@@ -107,28 +120,48 @@ def fit_path(
     if folds:
         (key,) = named_keys("fold_by", fold_by, data) or (Key("rows", ()),)
         options = replace(options, inputs=replace(options.inputs, fold_by=key))
+    earlier = start.models if isinstance(start, Path) else [start] if start else []
+    states, places = list(filter(None, map(start_of, earlier))), input_places(data)
+    if checkpoint is not None:
+        check_output(checkpoint, "checkpoint", places)
     with Engine(memory, progress) as engine:
         frame = open_frame(options, data, engine)
-        assembly = Assembly(
-            frame, Checkpoint(None, frame, options), input_places(data), {}
-        )
+        saved = Checkpoint(checkpoint, frame, options)
+        assembly = Assembly(frame, saved, places, {})
         scale = frame.rows.run(penalty_scale(frame, penalty))
-        homotopy = Homotopy(Problem(frame, frame.family, options.rule), scale)
+        homotopy = Homotopy(Problem(frame, frame.family, options.rule), scale, saved)
         totals = {None: frame.survey.weight} | _folds(frame, options, folds)
         sets = assembly.run(together(*starmap(homotopy.training_set, totals.items())))
         _check_folds(sets)
         grid = frame.rows.run(_grid(homotopy, sets[0], alphas))
+        homotopy = replace(homotopy, earlier=_starts(states, grid, frame))
         job = homotopy.solve(grid, sets, from_zero=not np.ndim(alphas))
-        results, *trained = frame.rows.run(job)
+        results, *trained = frame.rows.run(saved.saving(job))
         validation, notes = None, list[str]()
         if folds:
             validation, notes = frame.rows.run(_validate(sets[1:], trained))
         penalties = [replace(penalty, alpha=alpha) for alpha in grid.tolist()]
-        models = assembly.models(results, penalties)
+        fitted = assembly.models(results, penalties)
+    saved.finish()
+    models = [Model(options.recorded(model.state)) for model in fitted]
     warn(
         list(dict.fromkeys([*(n for model in models for n in model.warnings), *notes]))
     )
     return Path(grid, models, validation)
+
+
+def _starts(
+    earlier: list[State], grid: np.ndarray, frame: ModelFrame
+) -> dict[float, Start]:
+    """Each earlier model as the start at the nearest alpha. The greatest needs none."""
+    starts = {}
+    for state in earlier:
+        alpha = state.penalty.alpha if state.penalty else 0.0
+        nearest = float(grid[np.abs(grid - alpha).argmin()])
+        start = matched(state, frame.design, frame.family.predictors)
+        if start and (nearest < grid.max() or len(grid) == 1):
+            starts[nearest] = start
+    return starts
 
 
 def _validate(

@@ -353,6 +353,53 @@ class Model:
 
         return margins.marginal_effects(self.state, data, level, unseen, memory)
 
+    # Refitting. These alone call up into `fitting`, which makes models.
+
+    def update(self, change: str | None, data: Any, **options: Any) -> "Model":
+        """Fit again with the same options, starting from this model.
+
+        Parameters
+        ----------
+        change
+            Terms to add and remove, as in `"+ fuel - brand"`; a whole formula, in which a
+            `.` stands for the same side of this one; or None for new rows alone.
+        options
+            Any of `fit`'s, in place of this model's own.
+        """
+        from fastglm.fitting import refits
+
+        return Model(refits.update(self.state, change, data, options))
+
+    def drop1(
+        self,
+        data: Any,
+        *,
+        memory: int | str | None = None,
+        progress: bool | None = None,
+    ) -> "pd.DataFrame":
+        """Refit without each term that no interaction contains, on the rows fitted.
+
+        The table has `df`, `deviance`, `aic`, `statistic` and `p_value` by term, after the
+        line `<none>` for this model. The test is that of the likelihood ratio, or F
+        where the dispersion is estimated, as in R's `drop1`.
+        """
+        from fastglm.fitting import refits
+
+        return refits.drop1(self.state, data, memory, progress)
+
+    def add1(
+        self,
+        data: Any,
+        terms: str | Sequence[str],
+        *,
+        memory: int | str | None = None,
+        progress: bool | None = None,
+    ) -> "pd.DataFrame":
+        """Refit with each of some more terms. The table is that of `drop1`."""
+        from fastglm.fitting import refits
+
+        return refits.add1(self.state, data, terms, memory, progress)
+
     # Prediction
 
     def predict(

@@ -86,6 +86,30 @@ class Models(Mapping[Hashable, Model]):
         inner = [name or "column" for name in tables[0].index.names]
         return pd.concat(tables, keys=keys, names=[*collection.level_names, *inner])
 
+    def measures(self) -> "pd.DataFrame":
+        """A line for each model: its `nobs`, `deviance`, `null_deviance` and `aic`, and
+        the number of its `warnings`.
+        """
+        import pandas as pd
+
+        collection, names = (
+            self.collection,
+            ["nobs", "deviance", "null_deviance", "aic"],
+        )
+        keys = [collection.levels(member) for member in collection.states]
+        index = pd.MultiIndex.from_tuples(keys, names=collection.level_names)
+        return pd.DataFrame(
+            [[*(getattr(m, n) for n in names), len(m.warnings)] for m in self.values()],
+            index if index.nlevels > 1 else index.get_level_values(0),
+            [*names, "warnings"],
+        )
+
+    def update(self, change: str | None, data: Any, **options: Any) -> "Models":
+        """As `Model.update`, for every formula and for the groups that `data` has."""
+        from fastglm.fitting import refits
+
+        return refits.update_many(self, change, data, options)
+
     def predict(
         self,
         data: Any,

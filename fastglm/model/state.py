@@ -53,7 +53,10 @@ class Statistics:
 
 @dataclass(frozen=True)
 class History:
-    """How a fit went. `fingerprint` is a sum of hashes that stands for its rows."""
+    """How a fit went. `fingerprint` is a sum of hashes that stands for its rows.
+
+    `arguments` are those of `fit` that nothing else in a model records.
+    """
 
     dropped: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -61,6 +64,7 @@ class History:
     hessian_passes: int = 0
     reads: int = 1
     fingerprint: int = 0
+    arguments: dict[str, str | int | float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

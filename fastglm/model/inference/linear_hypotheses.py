@@ -57,6 +57,11 @@ def wald(state: State, hypotheses: Sequence[str], level: float) -> WaldTest:
         raise ArgumentError(
             f"{name} is aliased or separated, so it has no estimate to test."
         )
+    for name, at in places.items():
+        if at in used and not state.errors[at] >= 0:
+            raise ArgumentError(
+                f"{name} has no standard error, so it cannot be tested."
+            )
     weights = matrix[:, used]
     gaps = weights @ state.estimates[used] + matrix[:, -1]
     covariance = weights @ state.variances[np.ix_(used, used)] @ weights.T
