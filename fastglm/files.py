@@ -12,15 +12,18 @@ from typing import Any, Literal
 
 from fastglm.errors import ArgumentError, DataError
 
-FileKind = Literal["model", "checkpoint", "report"]
+FileKind = Literal["model", "checkpoint", "report", "workbook"]
 
 # How each kind of file starts. A model is known even if its JSON was reformatted.
 _STARTS: dict[FileKind, bytes] = {
     "model": rb'\s*\{.*"format":\s*"fastglm\.models?"',
     "checkpoint": rb'\{"format":\s*"fastglm-checkpoint"',
     "report": rb"\s*<!DOCTYPE html>.*default-src 'none'; img-src data:; style-src",
+    "workbook": rb"PK\x03\x04",
 }
 _START_BYTES = 4_096
+# The comment of a workbook's ZIP archive.
+WORKBOOK_MARK = b"fastglm rating table"
 
 
 def check_output(path: object, kind: FileKind, data: Any = None) -> None:
@@ -57,12 +60,27 @@ def _problem(name: str, kind: FileKind) -> str | None:
         with target.open("rb") as file:
             start = file.read(_START_BYTES)
         # An empty file, such as `mktemp` makes, has nothing to lose.
-        if not start or re.match(_STARTS[kind], start, re.DOTALL):
+        if not start:
+            return None
+        if re.match(_STARTS[kind], start, re.DOTALL) and (
+            kind != "workbook" or _is_own_workbook(target)
+        ):
             return None
     return (
         f"it exists and is not a fastglm {kind}, so it is never overwritten. "
         "Choose another name"
     )
+
+
+def _is_own_workbook(path: Path) -> bool:
+    """Whether fastglm wrote the workbook, and no spreadsheet has saved it since."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == WORKBOOK_MARK
+    except zipfile.BadZipFile:
+        return False
 
 
 def refuse_inside_input(name: str, location: str, data: Any) -> None:
@@ -80,15 +98,15 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def write_whole(path: str | os.PathLike[str], text: str) -> None:
+def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Write to a neighbour and rename it, so that no reader sees half a file."""
     target = _resolved(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            file.write(text)
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)

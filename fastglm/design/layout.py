@@ -159,12 +159,14 @@ class VariableLayout:
     fitted and when it predicts. `breaks` holds what `qcut` has learned.
     `tables` has, by their places, the predictors' numbers that all the rows of a fit's
     passes hold as codes, each with its distinct values in ascending order.
+    `column_values` has the fitted values of the columns with few, for a rating table.
     """
 
     inputs: Inputs
     kinds: Mapping[str, Kind]
     breaks: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     tables: Mapping[int, np.ndarray] = field(default_factory=dict, compare=False)
+    column_values: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         self._check_response()

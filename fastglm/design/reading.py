@@ -36,7 +36,7 @@ class Reading:
     """The usable rows of a batch, and what was left out.
 
     `kept` holds their positions in the batch, unless all were kept. `heavy` lists the
-    numbers that have outliers.
+    numbers that have outliers. `narrowed` has the columns that were tried as codes.
     """
 
     batch: Batch
@@ -45,6 +45,7 @@ class Reading:
     kept: np.ndarray | None = None
     dropped: Counter[str] = field(default_factory=Counter)
     missing: Counter[str] = field(default_factory=Counter)
+    narrowed: Mapping[str, NarrowColumn | None] = field(default_factory=dict)
 
     def position(self, row: int) -> int:
         """Where one of the kept rows stands in the batch."""
@@ -90,7 +91,7 @@ def read(
     codes, labels = _codes(layout, on_table, gaps)
     keys = _keys(layout, batch, gaps)
     rows = Rows(matrix, codes, keys, 0, table.num_rows, labels, None, repeats, tables)
-    reading = Reading(batch, rows, frozenset())
+    reading = Reading(batch, rows, frozenset(), narrowed=on_table.narrowed)
     gaps += [(name, ~present(array)) for name, array in (required or {}).items()]
 
     keep = _rows_to_keep(reading, layout, gaps, refuse_missing)
@@ -141,16 +142,16 @@ class _OnTable:
 
     def __init__(self, table: pa.RecordBatch) -> None:
         self.table = table
-        self._narrowed: dict[str, NarrowColumn | None] = {}
+        self.narrowed: dict[str, NarrowColumn | None] = {}
 
     def __call__(self, expr: Expr) -> tuple[np.ndarray, pa.Array] | None:
         """Each row's code and the result for each code, if the values are few."""
         if len(names := columns(expr)) != 1:
             return None
         (name,) = names
-        if name not in self._narrowed:
-            self._narrowed[name] = narrow(self.table.column(name))
-        column = self._narrowed[name]
+        if name not in self.narrowed:
+            self.narrowed[name] = narrow(self.table.column(name))
+        column = self.narrowed[name]
         if column is None or len(column.values) > MOST_VALUES + 1:
             return None
         schema = pa.schema([self.table.schema.field(name)])

@@ -107,7 +107,9 @@ def model_frame(
     shapes, breaks = _learn_curves(layout, survey, drawn, unlevelled)
     shapes |= learn_smooths(layout, survey, drawn, unlevelled)
     tables = {at: counts.values for at, counts in survey.values.items()}
-    layout = replace(layout, breaks=breaks, tables=tables)
+    layout = replace(
+        layout, breaks=breaks, tables=tables, column_values=survey.column_values
+    )
     factors = _learn_factors(layout, survey, unlevelled, largest)
     design = Design(layout, factors, shapes, every_level, free_terms)
     family = _sized(design, every_level)

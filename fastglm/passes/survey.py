@@ -2,11 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from fastglm.design.column_values import (
+    ColumnValues,
+    column_values,
+    merge_column_values,
+)
 from fastglm.design.layout import ABSORBED, VariableLayout
 from fastglm.design.packing import pack
 from fastglm.design.reading import HEAVY_TAILS, Reading, read, worth_coding
@@ -84,6 +89,8 @@ class Survey:
         fits of different rows.
     moments
         For least squares, its sufficient statistics, unless they are too many.
+    column_values
+        The distinct values of the predictors' columns that have few.
     """
 
     rows: int
@@ -97,6 +104,7 @@ class Survey:
     samples: tuple[Sample, ...]
     fingerprint: int
     moments: Moments | None = None
+    column_values: ColumnValues = field(default_factory=dict)
 
 
 def tally(rows: Rows, layout: VariableLayout) -> tuple[Tally, ...]:
@@ -231,6 +239,7 @@ class Surveyor:
             (sample,),
             fingerprint % 2**64,
             self.summer.of(rows, tallies) if self.summer and count else None,
+            column_values(reading, layout),
         )
 
     def gather(self, summaries: Iterator[Survey | None]) -> Survey | None:
@@ -274,6 +283,7 @@ class Surveyor:
             tuple(sample for survey in surveys for sample in survey.samples),
             sum(survey.fingerprint for survey in surveys) % 2**64,
             self._merged_moments(surveys),
+            merge_column_values([s.column_values for s in surveys if s.rows]),
         )
         labels = sum(x.nbytes for part in total.samples for x in part.rows.labels)
         if (

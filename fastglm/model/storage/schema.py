@@ -110,6 +110,7 @@ class SavedModel(Saved):
     null_space: Floats = field(default_factory=lambda: Floats(0))
     smooths: tuple[parts.SavedSmooth, ...] = ()
     smoothing: dict[str, float] = field(default_factory=dict)
+    column_values: dict[str, Floats] = field(default_factory=dict)
     constraints: parts.SavedConstraints = field(default_factory=_unconstrained)
     random: SavedPosterior | None = None
 
@@ -149,6 +150,7 @@ def write_state(state: State) -> dict[str, Any]:
         "fold_by": inputs.fold_by,
         "kinds": design.layout.kinds,
         "quantiles": design.layout.breaks,
+        "column_values": design.layout.column_values,
         "factors": [
             {"name": f.variable.name} | {name: getattr(f, name) for name in learned}
             for f in design.factors
@@ -188,7 +190,14 @@ def read_state(fields: dict[str, Any]) -> State:
 def _read_design(found: dict[str, Any]) -> Design:
     others = (found[name] for name in ("weights", "freq_weights", "cluster", "fold_by"))
     inputs = Inputs(found["formula"], parts.restore_family(found["family"]), *others)
-    layout, factors = VariableLayout(inputs, found["kinds"], found["quantiles"]), []
+    values, factors = found["column_values"], []
+    expect(
+        all(x.ndim == 1 and len(x) for x in values.values()),
+        "a column's values are no list",
+    )
+    layout = VariableLayout(
+        inputs, found["kinds"], found["quantiles"], column_values=values
+    )
     names = [fields.pop("name") for fields in found["factors"]]
     expect(names == [v.name for v in layout.factors], "a factor is missing or extra")
     for variable, fields in zip(layout.factors, found["factors"]):
