@@ -16,11 +16,11 @@ from fastglm.design.matrix import INTERCEPT, Design, Product
 from fastglm.errors import ArgumentError, FormulaError, suggestion
 from fastglm.families import Family
 
-MOST_CONSTRAINED, MOST_INEQUALITIES = 1_500, 5_000
+MOST_CONSTRAINED = 1_500
 # A polynomial is at least its least Bernstein coefficient, and on a short interval that
-# bound is all but exact. So a curve is cut into about this many parts, and all the curves
-# of one term into at most the second number.
-_PARTS, _PARTS_IN_TERM = 128, 1_024
+# bound is all but exact. So each term's curves are cut into about this many parts in all,
+# within a limit for the model. Under a penalty a part costs as much as a coefficient.
+_PARTS, _PARTS_IN_MODEL, _PARTS_WITH_PENALTY = 1_024, 4_096, 128
 # An entry below this share of the largest in its row is rounding.
 _ROUNDING = 1e-12
 
@@ -152,21 +152,21 @@ def _places(design: Design, argument: str, names: Sequence[str]) -> np.ndarray:
 
 def inequalities(design: Design, given: Constraints) -> Rows | None:
     """All the inequalities on the coefficients that are not fixed, if there are any."""
-    parts = [*_bounds(design, given.bounds)]
-    for variable in monotone_variables(design.formula):
-        parts += _monotone(design, variable)
-        _check_size(parts)
-    if not parts:
+    blocks, variables = [*_bounds(design, given.bounds)], monotone_variables(design.formula)
+    parts = _PARTS_WITH_PENALTY if design.every_level else _PARTS_IN_MODEL
+    for variable in variables:
+        blocks += _monotone(design, variable, min(_PARTS, parts // len(variables)))
+    if not blocks:
         return None
-    _check_size(parts)
-    columns = np.unique(np.concatenate([part.columns for part in parts]))
-    lower = np.concatenate([part.lower for part in parts])
+    columns = np.unique(np.concatenate([block.columns for block in blocks]))
+    if len(columns) > MOST_CONSTRAINED:
+        raise _too_many()
+    lower = np.concatenate([block.lower for block in blocks])
     matrix, row = np.zeros((len(lower), len(columns))), 0
-    for part in parts:
-        matrix[row : row + len(part.lower), np.searchsorted(columns, part.columns)] = (
-            part.matrix
-        )
-        row += len(part.lower)
+    for block in blocks:
+        own = slice(row, row + len(block.lower))
+        matrix[own, np.searchsorted(columns, block.columns)] = block.matrix
+        row = own.stop
     values = np.zeros(design.width)
     values[given.fixed_columns(design)] = list(given.fixed.values())
     lower -= matrix @ values[columns]
@@ -177,19 +177,10 @@ def inequalities(design: Design, given: Constraints) -> Rows | None:
     return Rows(columns[unknown], matrix[:, unknown], lower)
 
 
-def _check_size(parts: Sequence[Rows]) -> None:
-    columns = {column for part in parts for column in part.columns.tolist()}
-    if (
-        len(columns) > MOST_CONSTRAINED
-        or sum(len(p.lower) for p in parts) > MOST_INEQUALITIES
-    ):
-        raise _too_many()
-
-
 def _too_many() -> FormulaError:
     return FormulaError(
-        f"monotone= and bounds= can hold {MOST_CONSTRAINED:,} coefficients, by "
-        f"{MOST_INEQUALITIES:,} inequalities. Use fewer levels or knots, or bands from cut()."
+        f"monotone= and bounds= can hold {MOST_CONSTRAINED:,} coefficients. "
+        "Use fewer levels or knots, or bands from cut()."
     )
 
 
@@ -206,7 +197,7 @@ def _bounds(
                 )
 
 
-def _monotone(design: Design, variable: Variable) -> list[Rows]:
+def _monotone(design: Design, variable: Variable, parts: int) -> list[Rows]:
     """A variable's whole effect is monotone in each cell of the factors that it meets."""
     products = [p for p in design.products if variable in (v for v, _ in p.piece)]
     own = design.layout.factor_rows.get(variable.name)
@@ -223,7 +214,7 @@ def _monotone(design: Design, variable: Variable) -> list[Rows]:
     if size * math.prod(sizes) > MOST_CONSTRAINED:
         raise _too_many()
     rises = (
-        _slopes(design.curves[variable.name], math.prod(sizes))
+        _slopes(design.curves[variable.name], parts // math.prod(sizes))
         if own is None
         else _steps(design.factors[own])
     )
@@ -251,14 +242,13 @@ def _steps(factor: Factor) -> np.ndarray:
     return np.diff(np.eye(factor.size)[ordered], axis=0)
 
 
-def _slopes(curve: Curve, copies: int) -> np.ndarray:
+def _slopes(curve: Curve, total_parts: int) -> np.ndarray:
     """The Bernstein coefficients of a spline's derivative, as mixes of its columns.
 
     Its last piece is a straight line, whose slope is that at the end of the piece before.
     """
     degree = curve.table.shape[2] - 2  # of the derivative
-    parts = min(_PARTS, _PARTS_IN_TERM // copies) // len(curve.starts)
-    parts = max(parts, 1) if degree > 1 else 1
+    parts = max(total_parts // len(curve.starts), 1) if degree > 1 else 1
     # A polynomial's Bernstein coefficients follow from its values at `degree + 1` points.
     shares, powers = np.linspace(0, 1, degree + 1)[:, None], np.arange(degree + 1)
     binomials = np.array([math.comb(degree, n) for n in powers])

@@ -118,6 +118,17 @@ KINDS = {
     "free_factor": _kind("y ~ x + g + C(k)", penalty=fastglm.Ridge(0.1, free=["g"])),
     "trends": _kind("y ~ g * (year + I(year ** 2))"),
     "empty_cells": _kind("y ~ C(ratio) * C(firm > 3)"),
+    "merged": _kind(
+        "y ~ C(firm, groups={'few': [0, 1, 9]}) * flag + C(day, groups={'late': ['2024-02-01', '2024-03-01']})"
+        " + C(gaps, groups={'ab': ['a', 'b']}, missing='level') + cut(z, [0, 2, 9], labels=['low', 'high'])"
+        " + bs(x, df=3, degree=1) + cr(year, knots=[2005, 2010, 2020])"
+    ),
+    "constrained": _kind(
+        "claims ~ bs(x, df=5, monotone='increasing') + C(firm, monotone='decreasing') + z + k",
+        "poisson",
+        bounds={"z": (None, 0.1)},
+        fixed={"k": 0.05},
+    ),
     "naive_bayes": _kind("choice ~ x + z"),
     "path": _kind("y ~ x + g"),
 }
