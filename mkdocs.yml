@@ -16,6 +16,7 @@ nav:
       - families.md
       - inference.md
       - penalties.md
+      - constraints.md
       - fixed-effects.md
       - exponential-family.md
   - Data:

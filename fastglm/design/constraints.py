@@ -152,7 +152,10 @@ def _places(design: Design, argument: str, names: Sequence[str]) -> np.ndarray:
 
 def inequalities(design: Design, given: Constraints) -> Rows | None:
     """All the inequalities on the coefficients that are not fixed, if there are any."""
-    blocks, variables = [*_bounds(design, given.bounds)], monotone_variables(design.formula)
+    blocks, variables = (
+        [*_bounds(design, given.bounds)],
+        monotone_variables(design.formula),
+    )
     parts = _PARTS_WITH_PENALTY if design.every_level else _PARTS_IN_MODEL
     for variable in variables:
         blocks += _monotone(design, variable, min(_PARTS, parts // len(variables)))

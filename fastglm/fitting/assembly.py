@@ -90,7 +90,11 @@ class Assembly(NamedTuple):
             dropped[PERFECT] = rows - int(structure.level_rows[0])
         if result.bread:
             sizes = SampleSizes(
-                rows, measures.nobs, measures.df_resid, measures.dispersion
+                rows,
+                measures.nobs,
+                measures.df_resid,
+                measures.dispersion,
+                len(result.constraints.active),
             )
             sweeper = replace(frame.rows, mask=result.mask)
             matrix = covariance(

@@ -70,12 +70,13 @@ class Bread(NamedTuple):
 
 
 class SampleSizes(NamedTuple):
-    """The counts that scale a covariance."""
+    """The counts that scale a covariance. `active` counts the constraints that hold."""
 
     rows: int
     nobs: float
     df_resid: float
     dispersion: float
+    active: int = 0
 
 
 def information_at(
@@ -127,7 +128,7 @@ def covariance(
     if kind == "HC1":
         parameters = _rank(family, sizes)
         if keys and bread.projection is not None:
-            parameters = len(indices) + absorbed_parameters(sweeper)
+            parameters = len(indices) + absorbed_parameters(sweeper) - sizes.active
         meat *= hc1_factor(sizes.nobs, parameters, bool(keys))
     matrix = _sandwich(bread.inverse, cut_down(meat, indices))
     return Covariance(

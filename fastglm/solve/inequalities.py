@@ -8,7 +8,6 @@ from scipy import linalg
 
 from fastglm.errors import ConvergenceError
 from fastglm.solve.cholesky import Cholesky, factorise
-from fastglm.solve.coordinate_descent import CoordinateDescent, Group
 
 # What is left of the target in `least_distance` is rounding below this: no point is feasible.
 _INFEASIBLE = 1e-10
@@ -20,11 +19,6 @@ _DEPENDENT = 1e-9
 _NO_SHARE = 1e-8
 # The relative rounding in a sum of products.
 ROUNDING = 1e-12
-# In the method of multipliers, a violation is this many times stiffer than the loss, so
-# each round divides it by about as much. Rounds end at this share of the error allowed.
-_STIFFNESS, _VIOLATION_SHARE, _MOST_ROUNDS = 1e4, 1e-4, 50
-# A negative slack costs this many times the greatest multiplier that the gradient allows.
-_SLACK_COST = 1e3
 
 
 def least_distance(matrix: np.ndarray, lower: np.ndarray) -> np.ndarray | None:
@@ -179,47 +173,3 @@ class Inequalities:
         )
         # A long free step leaves its rounding behind.
         return self.nearest(b + free) - b
-
-    def descend(
-        self,
-        b: np.ndarray,
-        gradient: np.ndarray,
-        hessian: np.ndarray,
-        l1: np.ndarray,
-        groups: tuple[Group, ...],
-        precision: float,
-    ) -> tuple[np.ndarray, bool]:
-        """The same with a lasso or groups, and whether it stopped short of `precision`.
-
-        The method of multipliers makes `A b - s = lower` hold. Each slack `s` is one more
-        coordinate, which a steep `|s| - s` keeps from going below zero.
-        """
-        size, count = len(b), len(self.lower)
-        diagonal = hessian.diagonal()
-        roots = np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1.0))
-        lengths = np.linalg.norm(self.matrix / roots[self.indices], axis=1)
-        rows = np.hstack([np.zeros((count, size)), -np.eye(count)])
-        rows[:, self.indices] = self.matrix / lengths[:, None]
-        lower = self.lower / lengths
-        augmented = _STIFFNESS * rows.T @ rows
-        augmented[:size, :size] += hessian
-        steepest = np.abs(gradient) + l1
-        for group in groups:
-            steepest[group.members] += group.weights
-        cost = np.full(count, _SLACK_COST * ((steepest / roots).sum() + precision**0.5))
-        descent = CoordinateDescent(np.r_[l1, cost], groups, augmented)
-        x = np.r_[b, np.maximum(self.slack(b), 0) / lengths]
-        multipliers = np.zeros(count)
-        for _ in range(_MOST_ROUNDS):
-            at_x = np.r_[gradient + hessian @ (x[:size] - b), -cost]
-            at_x += (_STIFFNESS * (rows @ x - lower) - multipliers) @ rows
-            delta, incomplete = descent.minimise(x, at_x, precision)
-            x += delta
-            violation = rows @ x - lower
-            multipliers -= _STIFFNESS * violation
-            allowed = _VIOLATION_SHARE * precision**0.5 + ROUNDING * np.abs(
-                rows
-            ) @ np.abs(x)
-            if (np.abs(violation) <= allowed).all():
-                return x[:size] - b, incomplete
-        return x[:size] - b, True

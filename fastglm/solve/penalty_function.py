@@ -8,6 +8,7 @@ import numpy as np
 from fastglm.solve.cholesky import IndefiniteError, factorise
 from fastglm.solve.coordinate_descent import CoordinateDescent, Group
 from fastglm.solve.inequalities import Inequalities
+from fastglm.solve.multipliers import constrained_descent
 
 # SciPy's sparse arrays, which are imported only when a fit has a quadratic penalty.
 SparseMatrix = Any
@@ -113,8 +114,8 @@ class PenaltyFunction:
             return -factor.solve(gradient), not factor.kept.all()
         l1 = np.zeros(len(b)) if self.l1 is None else self.l1
         if self.constraints:
-            return self.constraints.descend(
-                b, gradient, hessian, l1, self.groups, precision
+            return constrained_descent(
+                self.constraints, b, gradient, hessian, l1, self.groups, precision
             )
         descent = CoordinateDescent(l1, self.groups, hessian)
         return descent.minimise(b, gradient, precision)

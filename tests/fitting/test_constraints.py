@@ -4,11 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from scipy import optimize, special
 from scipy.interpolate import BSpline
 
 import fastglm
+from fastglm.cli.commands import program
 from tests.fitting import reference as ref
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastglm.FitWarning")
@@ -249,6 +251,30 @@ def test_elastic_net_is_that_of_a_general_optimiser(share, family, alpha):
     if share == 1:
         distinct = len({*model.coef[2:]} - {0})
         assert model.df_resid == len(data) - 1 - distinct
+
+
+@pytest.mark.parametrize("term", ["cr(z, df=5, {})", "bs(z, df=8, {})"])
+def test_faint_lasso_on_a_curve_ends_where_no_penalty_does(term):
+    data, formula = (
+        rows(48, count=200),
+        "y ~ g + " + term.format("monotone='decreasing'"),
+    )
+    model = fastglm.fit(formula, data, family="poisson", penalty=fastglm.Lasso(1e-6))
+    expected = fastglm.fit(formula, data, family="poisson")
+    assert model.deviance == pytest.approx(expected.deviance, abs=0.05)
+    assert model.passes < 12
+
+
+def test_command_line_takes_bounds_and_fixed_values(tmp_path):
+    rows().to_parquet(path := tmp_path / "rows.parquet")
+    level = "C(g, ref='b')[T.a]"
+    start = ["fit", str(path), "y ~ x + z + C(g, ref='b')", "--family", "poisson"]
+    given = ["--fixed", f"{level}=0.2", "--bounds", "z=0:", "--bounds", "x=-1:1"]
+    printed = CliRunner().invoke(program, [*start, *given]).output
+    assert f"{level} = 0.2, 0 <= z, -1 <= x <= 1" in printed
+    assert f"Held by constraints: z, {level}." in printed
+    refused = CliRunner().invoke(program, [*start, "--bounds", "z=0"])
+    assert (refused.exit_code, "NAME=LOWER:UPPER" in refused.output) == (2, True)
 
 
 def test_group_lasso_and_paths_keep_the_order():

@@ -119,8 +119,10 @@ KINDS = {
     "trends": _kind("y ~ g * (year + I(year ** 2))"),
     "empty_cells": _kind("y ~ C(ratio) * C(firm > 3)"),
     "merged": _kind(
-        "y ~ C(firm, groups={'few': [0, 1, 9]}) * flag + C(day, groups={'late': ['2024-02-01', '2024-03-01']})"
-        " + C(gaps, groups={'ab': ['a', 'b']}, missing='level') + cut(z, [0, 2, 9], labels=['low', 'high'])"
+        "y ~ C(firm, groups={'few': [0, 1, 9]}) * flag"
+        " + C(day, groups={'late': ['2024-02-01', '2024-03-01']})"
+        " + C(gaps, groups={'ab': ['a', 'b']}, missing='level')"
+        " + cut(z, [0, 2, 9], labels=['low', 'high'])"
         " + bs(x, df=3, degree=1) + cr(year, knots=[2005, 2010, 2020])"
     ),
     "constrained": _kind(

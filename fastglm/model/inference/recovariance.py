@@ -137,6 +137,7 @@ def with_cov(
             statistics.nobs,
             statistics.df_resid,
             statistics.dispersion,
+            len(active),
         )
         found = covariance(sweeper, predictor, bread, kind, sizes, store.summary)
     return _warned(replace(state, covariance=found))
