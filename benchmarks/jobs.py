@@ -74,7 +74,8 @@ def _timed_fit(
     facts = {name: getattr(result, name, None) for name in COUNTS}
     facts["tasks"] = sum(tasks) or None
     if truth:
-        errors = (result.coef - true_model(workload).coefficients()) / result.std_errors
+        known = true_model(workload).coefficients()
+        errors = ((result.coef - known) / result.std_errors)[known.index]
         facts["truth"] = float(errors.abs().max(skipna=False))
     if workload.alphas:
         return facts | {"objective": _path_objectives(workload, lake, result.coef)}
