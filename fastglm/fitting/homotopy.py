@@ -210,12 +210,13 @@ class Homotopy:
 
 
 def _near(solver: NewtonCholesky, point: Point, most: float) -> bool:
-    """Whether the step from a point is short: at most `most` in the Hessian's norm."""
+    """Whether Newton's step from a point is short: at most `most` in the Hessian's norm."""
     try:
         with np.errstate(all="ignore"):
-            return exact_step(solver, point).squared <= most
+            step = exact_step(solver, point)
     except ConvergenceError:
         return False
+    return step.squared <= most and not step.relative_error
 
 
 def _corrected(

@@ -136,14 +136,14 @@ def _all_that_converge(jobs: Iterable[Job[Solution]]) -> Job[list[Solution]]:
 
 
 def _distinct(search: Search, solutions: list[Solution]) -> list[Solution]:
-    """The solutions, lowest first, without those within a standard error of a lower one."""
+    """The solutions, lowest first, without those within a standard error of an earlier one."""
     kept: list[Solution] = []
-    for one in sorted(solutions, key=lambda s: s.loss + search.penalty.value(s.b)):
+    for one in solutions:
         dispersion = search.objective.dispersion(one.point)
         gaps = (one.b - other.b for other in kept)
         if all(gap @ one.point.expected @ gap > dispersion for gap in gaps):
             kept.append(one)
-    return kept
+    return sorted(kept, key=lambda one: one.loss + search.penalty.value(one.b))
 
 
 def _variances(search: Search, point: Point) -> Job[tuple[Leverage, Sums]]:

@@ -79,6 +79,10 @@ class Search:
             return (yield from self._from_pilot(problem.pilot, warm, cold, trusted))
         if problem.design.eliminated:  # the pilot cannot judge a start's random effects
             warm = warm or pilot_starts(problem, objective, cold)
+        elif (
+            problem.pilot and len(warm + cold) > 1
+        ):  # any row may make a start a bad one
+            warm = yield from self._lowest_first(warm + cold)
         elif warm:
             warm = problem.sample.run(self._lowest_first([*warm, cold[0]]))
         solver = yield from self.exact_solver()

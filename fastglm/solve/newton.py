@@ -22,6 +22,9 @@ _SMALL_DECREMENT, _SHRUNK_TO_ROUNDING = 0.1, 1e-12
 _SLOW_SHRINKING = 0.09
 # A step below this share of the largest parameter is as exact as its gradient.
 _TINY_STEP = 1e-10
+# A step that gains under this share of its promise has been blocked by a row that had
+# lost its curvature.
+_BLOCKED = 1e-6
 
 
 class Solution(NamedTuple):
@@ -86,7 +89,11 @@ def newton(
         gain = solver.value(point) - solver.value(reached)
         if solver.rule.proposes and gain < solver.negligible(reached):
             return Solution(reached.b, reached.loss, reached, step)
+        if on_crawl and gain < _BLOCKED * step.squared and not drift <= LARGE_DRIFT:
+            yield from on_crawl(point, step)
         point, before = reached, step.squared
+    if on_crawl:  # a step of no length is always worth a look
+        yield from on_crawl(point, step._replace(squared=0.0))
     raise _failure(objective.family)
 
 

@@ -92,7 +92,9 @@ class SeparationDetector:
             self._last_tried, predictor = step.squared, self.objective.predictor
             direction = predictor(step.delta).coefficients
             rows = StayingRows(predictor(point.b), (Candidate(direction, _RECEDING),))
-            yield from self._certify(rows, direction)
+            yield from self._certify(
+                rows, (yield from self._projected(rows, direction))
+            )
             yield from self.at_end(point)
 
     def at_end(self, point: Point) -> Job[None]:
@@ -102,12 +104,22 @@ class SeparationDetector:
         gap = _NEARLY_PERFECT * min(max(mean_loss, _NEARLY_PERFECT**2), 1)
         rows = StayingRows(predictor, gap=gap)
         if (yield from ask(rows))["receding"]:
-            yield from self._certify(rows, predictor.coefficients)
+            direction = yield from self._projected(rows, predictor.coefficients)
+            # Other columns may have taken the rows there, so the sign proves nothing.
+            yield from self._certify(rows, direction)
+            yield from self._certify(rows, -direction)
 
     def _certify(self, rows: StayingRows, direction: np.ndarray) -> Job[None]:
-        """Project and test. Rows that the result takes the wrong way stay in the next round."""
-        for _ in range(_MOST_ROUNDS):
-            direction = yield from self._projected(rows, direction)
+        """Test a direction that moves no row which stays.
+
+        Rows that it takes the wrong way stay too, and it is projected again.
+        """
+        for rounds in range(_MOST_ROUNDS):
+            if rounds:
+                rows = replace(
+                    rows, candidates=(*rows.candidates, Candidate(direction, 0.0))
+                )
+                direction = yield from self._projected(rows, direction)
             if not (direction.any() and self._is_allowed(direction)):
                 return
             sums = yield from ask(MarginCounts(rows.predictor, direction))
@@ -117,14 +129,10 @@ class SeparationDetector:
             # Rows that stay may move by rounding alone: as little as aliasing allows.
             allowed = ALIASED * direction.ravel() ** 2 @ self.spreads
             sizes = np.r_[sums["max behind"], ahead[ahead > sums["max behind"]]]
-            gaps = np.flatnonzero(sizes[1:] > 2**_GAP * sizes[:-1])
-            if len(gaps) and sums["squares behind"] <= allowed:
-                # The last gap that leaves only rounding below it.
-                gaps = gaps[sizes[gaps] ** 2 <= max(allowed, sizes[0] ** 2)]
-                raise SeparatedError(direction / sizes[gaps.max(initial=0) + 1] * 2)
-            rows = replace(
-                rows, candidates=(*rows.candidates, Candidate(direction, 0.0))
-            )
+            gaps = (sizes[1:] > 2**_GAP * sizes[:-1]) & (sizes[:-1] ** 2 <= allowed)
+            if gaps.any() and sums["squares behind"] <= allowed:
+                least = sizes[1:][gaps].max() / 2  # above the last gap of mere rounding
+                raise SeparatedError(direction / least)
 
     def _is_allowed(self, direction: np.ndarray) -> bool:
         """Whether no constraint stops a fit that runs this way."""

@@ -66,8 +66,12 @@ class StoppingRule(NamedTuple):
 
     def is_met(self, step: Step, decrement: float, drift: float) -> bool:
         """Whether the point after this step is close enough to the optimum."""
+        if self.proposes:
+            return drift <= self.drift
         left = decrement * (drift + step.relative_error + _SOLVING_ERROR)
-        return drift <= self.drift and (self.proposes or left <= self.error / 2)
+        # An inexact step may fall short in just the rows that drift most.
+        margin = 2 if step.relative_error else 1
+        return margin * drift <= self.drift and left <= self.error / 2
 
 
 @dataclass
