@@ -134,6 +134,7 @@ def _check(formula: Formula) -> None:
         "its intercept, which holds the class shares": not formula.intercept,
         "a formula without offset()": formula.offsets,
         "a formula without absorbed effects": formula.absorbed,
+        "a formula without random effects": formula.random,
         "a formula without instruments": formula.endogenous,
     }
     for need, broken in faults.items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastglm.engine import Engine
 from fastglm.engine.memory import free_memory
-from fastglm.errors import FormulaError
+from fastglm.errors import DataError, FormulaError
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.pilot import fit_pilot
 from fastglm.fitting.problem import Problem
@@ -30,6 +30,7 @@ _HELD_TABLES = 3
 
 def check_random_size(frame: ModelFrame, engine: Engine) -> None:
     """Refuse a model that is too large even without its largest random factor."""
+    _check_replicates(frame)
     design, others = frame.design, frame.design.eliminated[0].start
     largest = design.factors[design.eliminated[0].factors[0]]
     if others > MOST_OTHER_COLUMNS:
@@ -53,6 +54,18 @@ def check_random_size(frame: ModelFrame, engine: Engine) -> None:
             f"{free / 1e9:.1f} GB are free beside the rows kept. Lower k in the smooths, "
             "group the levels, or keep fewer rows with a lower memory=."
         )
+
+
+def _check_replicates(frame: ModelFrame) -> None:
+    """Refuse an intercept for each row, which nothing tells from an unknown dispersion."""
+    for effect, own in zip(frame.design.formula.random, frame.design.random):
+        is_single = own.indicator and own.size >= frame.survey.nobs
+        if is_single and frame.family.estimates_dispersion:
+            raise DataError(
+                f"Each level of {effect.name} has one row, so the variance of its random "
+                "effect cannot be told from the dispersion. Leave it out, or use larger "
+                "groups."
+            )
 
 
 def pilot_starts(

@@ -1,6 +1,6 @@
 """A model's random effects as tables, and their share in the variance of a prediction."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,8 @@ from fastglm.solve.roots import signed_root
 
 # The rows of the covariance's root that multiply a block together, to bound memory.
 _AT_ONCE = 16
+# With fewer 0/1 outcomes than this in a typical level, a variance is notably too small.
+FEW_TRIALS = 20
 
 
 def variances(state: State) -> pd.Series:
@@ -41,6 +43,23 @@ def overview(state: State) -> pd.DataFrame:
     )
 
 
+def bias_notes(state: State) -> list[str]:
+    """A note for the summary if 0/1 responses are few in the levels of some group."""
+    design, family = state.design, state.family
+    few = [
+        group.name
+        for group, at in design.layout.group_rows.items()
+        if np.median(design.factors[at].exposure) < FEW_TRIALS
+    ]
+    if not (few and family.counts_trials and family.link != "log"):
+        return []
+    note = (
+        f"Note: most levels of {', '.join(few)} have under {FEW_TRIALS} outcomes. Variances "
+        "from a working linear model are then too small, and coefficients too near zero."
+    )
+    return [note]
+
+
 def by_level(state: State) -> dict[str, pd.DataFrame]:
     """See `Model.random_effects`."""
     design, posterior, tables = state.design, state.random, {}
@@ -62,7 +81,8 @@ def by_level(state: State) -> dict[str, pd.DataFrame]:
     return tables
 
 
-class PredictorVariance(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PredictorVariance:
     """The posterior variance of rows' predictors, by the formula in `RandomPosterior`.
 
     `V` is the sum of `r r'` over the rows `r` of `root`. `by_column` is the same, in the

@@ -205,6 +205,7 @@ class Summary:
         if active := constraints.active_names(state.design, state.held):
             listed = textwrap.shorten(", ".join(active), 1000, placeholder=" ...")
             notes.append(f"Held by constraints: {listed}.")
+        notes += random_effects.bias_notes(state)
         pearson, covariance = state.statistics.pearson, state.covariance
         ignored = (
             covariance

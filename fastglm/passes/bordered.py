@@ -4,13 +4,15 @@ The factor's products with dense columns and with small factors fill a table wit
 each level. Those with larger factors are summed only for the pairs of levels that occur.
 """
 
-import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from fastglm.design.basis import slot_values
 from fastglm.design.matrix import Design
+from fastglm.engine.memory import free_memory
+from fastglm.errors import FormulaError
 from fastglm.jit import kernel
 from fastglm.kernels.block import Block
 from fastglm.kernels.bordered import Border, BorderedMatrix
@@ -32,6 +34,8 @@ MOST_WHOLE = 1_500
 # A sparse term joins the table if it has at most this many columns, which take no more
 # room than one observed pair does, or if it adds at most this many numbers in all.
 _FEW_COLUMNS, _SMALL_TABLE = 6, 2**22
+# About what an observed pair takes while the tasks' hash tables are being joined.
+_PAIR_BYTES = 80
 
 
 def without_eliminated(design: Design, block: Block) -> Block:
@@ -89,11 +93,13 @@ class _BorderedDerivatives:
     """What `derivatives` sums, with each Hessian as a corner, a table and pairs.
 
     The table has a row for each effect of each level: its products with the tabled
-    parameters, and then with the effects of the same level.
+    parameters, and then with the effects of the same level. Pairs past `most_pairs` are
+    given up.
     """
 
     derivatives: Derivatives
     layout: _Layout
+    most_pairs: int
     hessian = True
 
     def add(self, sums: Sums, view: View) -> None:
@@ -119,12 +125,12 @@ class _BorderedDerivatives:
         for at, own in enumerate(values, layout.tabled):
             _add_entries(levels, np.full(block.rows, at), shares * own, table)
         auxiliary = np.flatnonzero(layout.parameters >= design.width)
-        for parameter, at in enumerate(auxiliary, 1):
+        for parameter, at in enumerate(auxiliary.tolist(), 1):
             products = values * curvatures[pairs(parameter + 1).index((parameter, 0))]
             _add_entries(levels, np.full(block.rows, at), products, table)
         if f"{name} pairs" not in sums:
             shape = count * effects, len(layout.parameters)
-            sums[f"{name} pairs"] = HashedPairSums((0, 0), shape, math.prod(shape))
+            sums[f"{name} pairs"] = HashedPairSums((0, 0), shape, self.most_pairs)
         for start in block.slots[:, 1]:
             cells, own = slot_values(block, start)
             places, products = layout.places[start:][cells], shares * own
@@ -141,7 +147,8 @@ def with_bordered_hessian(objective: Objective, b: np.ndarray) -> Job[Point]:
     design, free, family = objective.design, objective.free, objective.family
     positions = objective.spread(np.arange(len(free))).astype(np.intp)
     first, effects = design.eliminated[0].start, len(design.eliminated)
-    levels, matrices = positions[first : design.width].reshape(effects, -1), []
+    levels = positions[first : design.width].reshape(effects, -1)
+    matrices: list[Any] = []  # a `Point` holds them in the place of arrays
     if design.width <= MOST_WHOLE:
         point = yield from objective.with_hessian(b)
         for name in objective.curvatures:
@@ -149,7 +156,15 @@ def with_bordered_hessian(objective: Objective, b: np.ndarray) -> Job[Point]:
         return replace(point, observed=matrices[0], expected=matrices[-1])
     layout = _Layout.of(objective)
     derivatives = Derivatives(objective.predictor(b), objective.curvatures)
-    sums = yield from ask(_BorderedDerivatives(derivatives, layout))
+    most_pairs = free_memory() // (_PAIR_BYTES * len(objective.curvatures))
+    sums = yield from ask(_BorderedDerivatives(derivatives, layout, most_pairs))
+    if any(sums[f"{name} pairs"].abandoned for name in objective.curvatures):
+        raise FormulaError(
+            f"The levels of {design.name_of(design.eliminated[0])} occur with those of the "
+            f"other factors in more than {most_pairs:,} pairs, and there is no memory for "
+            "more. Group the levels of a large factor, or keep fewer rows with a lower "
+            "memory=."
+        )
     others = layout.parameters
     in_corner = np.where(others < first, others, others - levels.size)
     for name in objective.curvatures:

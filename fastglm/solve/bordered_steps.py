@@ -1,10 +1,12 @@
 """Newton steps for a model with random effects, whose largest factor is eliminated."""
 
+import math
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fastglm.errors import DataError
 from fastglm.kernels.bordered import BorderedMatrix
 from fastglm.passes.bordered import with_bordered_hessian
 from fastglm.passes.objective import Point
@@ -16,6 +18,13 @@ from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver
 
 # Under these links, curvature changes about e-fold as a predictor moves by 1.
 _EXPONENTIAL_LINKS = ("log", "logit", "cloglog")
+# With few rows in a level, the variances and the weights settle only linearly. What they
+# have still to move counts by this share: at the default `tol`, 0.01 standard errors.
+_SETTLING_SHARE = 0.01
+# Steps that shrink more slowly than this are rounding.
+_SLOWEST_CONTRACTION = 0.99
+# A ridge below this share of the levels' information says that no residual is left.
+_NO_SHRINKAGE = 1e-12
 
 
 def bordered(point: Point, kind: str) -> BorderedMatrix:
@@ -27,6 +36,8 @@ def bordered(point: Point, kind: str) -> BorderedMatrix:
 class BorderedNewton(SmoothingNewton):
     """Takes the usual step in the other parameters, after eliminating the levels."""
 
+    _last_squared: float = field(default=math.inf, init=False)
+
     def evaluate(self, b: np.ndarray) -> Job[Point]:
         """The loss, gradient and bordered Hessians."""
         return with_bordered_hessian(self.objective, b)
@@ -36,7 +47,31 @@ class BorderedNewton(SmoothingNewton):
         yield from ()
         self.smoothing.update(self._working_model(point))
         self.penalty = with_smoothing(self.penalty, self.smoothing.diagonal)
-        return self._eliminated_step(point)._replace(smoothing=copy(self.smoothing))
+        step = self._eliminated_step(point)
+        if self._is_exact_within_levels(point):
+            if self._last_squared < math.inf:  # from afar, rounding can hide residuals
+                design = self.objective.design
+                raise DataError(
+                    f"With {design.name_of(design.eliminated[0])} the response is fitted "
+                    "exactly, so no variance can be estimated. If it is constant within "
+                    "each level, keep one row of each, and leave out the random effect."
+                )
+            step = step._replace(relative_error=UNKNOWN_ERROR)
+        error = step.relative_error + _SETTLING_SHARE * self._still_to_come(step)
+        return step._replace(relative_error=error, smoothing=copy(self.smoothing))
+
+    def _is_exact_within_levels(self, point: Point) -> bool:
+        """Whether REML has taken the dispersion to nothing beside a variance."""
+        hessian = bordered(point, "expected")
+        ridges = self.smoothing.diagonal[hessian.levels[:, 0]]
+        is_lost = ridges < _NO_SHRINKAGE * hessian.blocks.diagonal().mean(axis=0)
+        return self.objective.family.estimates_dispersion and bool(is_lost.any())
+
+    def _still_to_come(self, step: Step) -> float:
+        """The sum of all later steps, as a multiple of this one, if they go on shrinking."""
+        ratio = math.sqrt(step.squared / (self._last_squared or math.inf))
+        contraction, self._last_squared = min(ratio, _SLOWEST_CONTRACTION), step.squared
+        return contraction / (1 - contraction)
 
     def _working_model(self, point: Point) -> BorderedWorkingModel:
         """The counterpart of `smoothing_steps.working_model`."""
