@@ -131,6 +131,11 @@ def check_constrainable(formula: Formula, family: Family, given: Constraints) ->
 def _places(design: Design, argument: str, names: Sequence[str]) -> np.ndarray:
     if not names:
         return np.zeros(0, np.intp)
+    if INTERCEPT in names and any(term.smooth == "te" for term in design.formula.terms):
+        raise ArgumentError(
+            f"{argument} cannot name the Intercept beside te(), which is centred by moving "
+            f"it. Leave it out of {argument}, or use s() terms."
+        )
     smooths = [at for at, term in enumerate(design.formula.terms) if term.smooth]
     known = {name: at for name, at, term in zip(*design.columns) if term not in smooths}
     family = design.layout.inputs.family
@@ -159,7 +164,7 @@ def inequalities(design: Design, given: Constraints) -> Rows | None:
     parts = _PARTS_WITH_PENALTY if design.every_level else _PARTS_IN_MODEL
     for variable in variables:
         blocks += _monotone(design, variable, min(_PARTS, parts // len(variables)))
-    if not blocks:
+    if not any(len(block.lower) for block in blocks):
         return None
     columns = np.unique(np.concatenate([block.columns for block in blocks]))
     if len(columns) > MOST_CONSTRAINED:
@@ -171,12 +176,11 @@ def inequalities(design: Design, given: Constraints) -> Rows | None:
         matrix[own, np.searchsorted(columns, block.columns)] = block.matrix
         row = own.stop
     values = np.zeros(design.width)
-    values[given.fixed_columns(design)] = list(given.fixed.values())
+    fixed = given.fixed_columns(design)
+    values[fixed] = list(given.fixed.values())
     lower -= matrix @ values[columns]
     # A reference level is zero, as is what is left of a fixed coefficient.
-    unknown = np.isin(columns, design.columns.indices) & ~np.isin(
-        columns, given.fixed_columns(design)
-    )
+    unknown = np.isin(columns, design.columns.indices) & ~np.isin(columns, fixed)
     return Rows(columns[unknown], matrix[:, unknown], lower)
 
 
@@ -258,7 +262,7 @@ def _slopes(curve: Curve, total_parts: int) -> np.ndarray:
     from_values = np.linalg.inv(
         binomials * shares**powers * (1 - shares) ** (degree - powers)
     )
-    rows = []
+    rows: list[np.ndarray] = []
     for width, first, table in zip(np.diff(curve.starts), curve.first, curve.table):
         for part in range(parts if width > 0 else 0):
             t = (part + shares) * width / parts / curve.unit

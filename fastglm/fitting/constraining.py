@@ -129,7 +129,7 @@ def _released(
             f"{', '.join(names[:5])} is constrained, but only rows that are fitted perfectly "
             "bear on it. Merge that level with another, or remove the constraint."
         )
-    return loose
+    return np.asarray(loose)
 
 
 def on_active_set(

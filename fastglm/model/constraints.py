@@ -40,6 +40,20 @@ def held(design: Design, constraints: Constraints, indices: np.ndarray) -> Held:
     return Held(*(np.isin(indices, np.r_[own, fixed]) for own in chosen))
 
 
+def on_bounds(
+    design: Design, constraints: Constraints, named: np.ndarray
+) -> np.ndarray:
+    """The named coefficients within their bounds.
+
+    One whose column the fit has centred or mixed comes back from that with rounding.
+    """
+    if not constraints.bounds:
+        return named
+    anything = -math.inf, math.inf
+    ends = [constraints.bounds.get(name, anything) for name in design.columns.names]
+    return np.clip(named, *np.transpose(ends))
+
+
 def active_names(design: Design, marks: Held) -> list[str]:
     """See `Model.active`."""
     names, terms = [], design.formula.terms

@@ -10,7 +10,7 @@ import numpy as np
 from fastglm.design.constraints import UNCONSTRAINED, Constraints
 from fastglm.design.matrix import Design
 from fastglm.families import Family
-from fastglm.model.constraints import Held, held
+from fastglm.model.constraints import Held, held, on_bounds
 from fastglm.passes.predictor import Predictor
 from fastglm.solve.covariance import Covariance
 from fastglm.solve.first_stage import FirstStage
@@ -238,7 +238,7 @@ class State:
         every = self.plain.flatten()
         every[self.indices[self.undefined]] = np.nan
         every[list(self.separated)] = list(self.separated.values())
-        return every[self.indices]
+        return on_bounds(self.design, self.constraints, every[self.indices])
 
     @cached_property
     def variances(self) -> np.ndarray | None:

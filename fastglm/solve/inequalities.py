@@ -17,6 +17,8 @@ _ITERATIONS_PER_ROW = 30
 _DEPENDENT = 1e-9
 # In a direction, a column's share below this is rounding.
 _NO_SHARE = 1e-8
+# A parameter that keeps less than this share of its variance is set by the equalities.
+_NO_VARIANCE = 1e-14
 # The relative rounding in a sum of products.
 ROUNDING = 1e-12
 
@@ -98,6 +100,8 @@ class Equalities(NamedTuple):
         correlation -= images.T @ shares
         # Projecting from both sides leaves no rounding of the first order along the rows.
         correlation -= (correlation @ rows.T) @ shares
+        known = correlation.diagonal() < _NO_VARIANCE
+        correlation[known], correlation[:, known] = 0, 0
         return (correlation + correlation.T) / 2 * scale * scale[:, None]
 
 

@@ -334,6 +334,22 @@ def test_random_effects_match_those_of_the_reduced_model():
     assert model.coef["z"] == 0
 
 
+def test_bounds_hold_on_columns_that_the_fit_mixes():
+    data = tied().assign(year=lambda d: d.x + 2000)
+    model = fastglm.fit(
+        "y ~ g * year", data, bounds={"g[T.b]": (0, 0.1), "g[T.c]": (0, 0.1)}
+    )
+    held = model.coef[["g[T.b]", "g[T.c]"]]
+    assert held.between(0, 0.1).all()
+    assert model.active == list(held.index)
+    expected = fastglm.fit("y ~ g * year", data, fixed=held.round(1))
+    assert_allclose(model.table(), expected.table(), 1e-5, 1e-9)
+
+
+def test_one_level_is_monotone():
+    assert fastglm.fit(f"y ~ x + {RISING}", rows().assign(band=1)).active == []
+
+
 def test_missing_and_pooled_levels_are_outside_the_order():
     data = tied().assign(band=lambda d: d.band.where(d.band != 0))
     model = fastglm.fit("y ~ C(band, monotone='increasing', missing='level')", data)
@@ -362,6 +378,7 @@ def test_missing_and_pooled_levels_are_outside_the_order():
         ("y ~ C(band, monotone=True)", {}, "'increasing' or"),
         ("y ~ s(z, cyclic=[0, 1], monotone='increasing')", {}, "ends meet"),
         (f"g ~ {RISING}", {"family": "multinomial"}, "for each class"),
+        ("y ~ te(x, z)", {"fixed": {"Intercept": 1}}, "beside te"),
         ("y ~ g | x ~ z", {"fixed": {"x": 1}}, "Two-stage"),
         ("y ~ C(z, monotone='increasing'):g", {}, "can hold 1,500"),
         (

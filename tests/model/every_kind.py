@@ -125,6 +125,7 @@ KINDS = {
         " + cut(z, [0, 2, 9], labels=['low', 'high'])"
         " + bs(x, df=3, degree=1) + cr(year, knots=[2005, 2010, 2020])"
     ),
+    "random_effects": _kind("y ~ s(z, k=4) + (1 + x || firm) + (1 | g^flag)"),
     "constrained": _kind(
         "claims ~ bs(x, df=5, monotone='increasing') + C(firm, monotone='decreasing') + z + k",
         "poisson",
