@@ -81,6 +81,7 @@ def test_json_is_standard_for_any_model(run, kind):
     found = document(run("summary", "k.json", "--json"))
     assert len(found["coefficients"]) == fitted(kind).coef.size
     assert found["warnings"] == fitted(kind).warnings
+    assert [row["edf"] for row in found["smooths"]] == fitted(kind).smooths.edf.tolist()
 
 
 @pytest.mark.parametrize(

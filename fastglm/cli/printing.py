@@ -117,6 +117,8 @@ def _document(model: "Model") -> dict[str, Any]:
         ),
         "thresholds": records(model.thresholds.rename_axis("threshold")),
         "first_stage": records(model.first_stage),
+        "smooths": records(model.smooths),
+        "variances": model.variances.to_dict(),
         **{name: getattr(model, name) for name in _MEASURES},
     }
 

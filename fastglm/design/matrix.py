@@ -147,8 +147,8 @@ class Design:
         pieces = [[tuple((v, False) for v in term.variables)] for term in terms]
         if not (spanning := self.spanning):
             return pieces
-        coded = self.free_terms if self.every_level else range(len(terms))
-        coded = [at for at in coded if not terms[at].smooth]
+        chosen = self.free_terms if self.every_level else range(len(terms))
+        coded = [at for at in chosen if not terms[at].smooth]
         found = codings(
             [terms[at] for at in coded],
             self.constant,

@@ -127,7 +127,7 @@ def smoothed(
     fitted, squares = [], hessian if squares is None else squares
     for smooth in smooths(design):
         columns = smooth.columns[np.isin(smooth.columns, free)]
-        totals = (float(own[columns].sum()) for own in (edf, test_df))
+        totals = float(edf[columns].sum()), float(test_df[columns].sum())
         gram = _centred_gram(objective, squares, columns, means[columns])
         fitted.append(FittedSmooth(smooth.name, columns, *totals, gram, means[columns]))
     bread = Bread(free, inverse)
