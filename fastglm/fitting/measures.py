@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastglm.design.basis import Basis
+from fastglm.design.constraints import monotone_variables
 from fastglm.errors import ConvergenceError
 from fastglm.families import Family
 from fastglm.fitting.checkpoint import Checkpoint
+from fastglm.fitting.driver import solve
 from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.problem import Problem
 from fastglm.fitting.result import FitResult
@@ -29,6 +31,8 @@ from fastglm.solve.steps import StoppingRule
 # last step's gain.
 _NULL_RULE = StoppingRule(10.0, 2e-3)
 _NULL_STEPS = 60
+# A hundredth of a standard error adds 1e-4 of one row's share to the deviance.
+_WITHIN_RULE = StoppingRule(1e-2, 2e-3)
 
 
 class Baseline(NamedTuple):
@@ -116,16 +120,31 @@ def statistics(
         loglik,
         pearson if family.estimates_dispersion else 1.0,
         pearson,
-        within_deviance=deviance + _explained_within(frame, result),
+        within_deviance=(yield from _within_deviance(frame, result, deviance)),
     )
 
 
-def _explained_within(frame: ModelFrame, result: FitResult) -> float:
-    """What the slopes of least squares explain beyond the absorbed effects: `b'X'WXb`."""
-    bread, predictor = result.bread, result.predictor
-    if not (frame.design.absorbed and predictor.family.quadratic):
+def _within_deviance(
+    frame: ModelFrame, result: FitResult, deviance: float
+) -> Job[float]:
+    """The deviance of the absorbed effects alone, in least squares.
+
+    It exceeds the model's by `b'X'WXb`, unless a constraint holds the slopes `b` back.
+    """
+    design, bread, predictor = frame.design, result.bread, result.predictor
+    if not (design.absorbed and predictor.family.quadratic):
         return math.nan
-    if bread is None:
-        return math.nan if len(frame.design.columns.names) else 0.0
+    if not design.columns.names:
+        return deviance
+    given = result.constraints
+    if (
+        bread is None
+        or given.fixed
+        or given.bounds
+        or monotone_variables(design.formula)
+    ):
+        named = tuple(design.columns.indices.tolist())
+        alone = Problem(frame, frame.family, _WITHIN_RULE, excluded=named)
+        return 2 * (yield from solve(alone)).loss
     slopes = predictor.coefficients[0, bread.indices]
-    return float(slopes @ factorise(bread.inverse).solve(slopes))
+    return deviance + float(slopes @ factorise(bread.inverse).solve(slopes))

@@ -48,6 +48,8 @@ from fastglm.solve.steps import StoppingRule
 _UNMOVED = 1e-7
 # A robust covariance of the first stage has a row for each of this many coefficients.
 MOST_FIRST_STAGE = 5_000
+# The second stage's columns are examined for aliasing, and never searched.
+_NO_RULE = StoppingRule(math.inf, math.inf)
 
 
 class TwoStageFit(NamedTuple):
@@ -176,7 +178,7 @@ def _second_stage(
 ) -> np.ndarray:
     """`(X̂'X̂)⁻¹ X̂'` in coordinates, where `X̂` is the first `span` of each of the `columns`."""
     orthonormal, triangle = np.linalg.qr(columns[:, :span].T)
-    whole = np.linalg.qr(columns.T, mode="r").diagonal()
+    whole = np.linalg.qr(columns.T).R.diagonal()
     unmoved = np.abs(triangle.diagonal()) <= _UNMOVED * np.abs(whole)
     if unmoved.any():
         (name,) = frame.design.names_at([regressors[np.argmax(unmoved)]])
@@ -194,19 +196,16 @@ def two_stage_least_squares(
 ) -> TwoStageFit:
     """Both stages, given least squares on all the columns and the `measures` of that fit."""
     design, roles, wide = frame.design, _roles(frame), fitted.predictor
-    unused = StoppingRule(
-        math.inf, math.inf
-    )  # this problem is examined, and not solved
     problem = Problem(
-        frame, frame.family, unused, excluded=tuple(roles.instruments.tolist())
+        frame, frame.family, _NO_RULE, excluded=tuple(roles.instruments.tolist())
     )
     structure = frame.rows.run(_regressors(problem, fitted))
     regressors = structure.estimable(problem, problem.examined)
     endogenous = regressors[np.isin(regressors, roles.endogenous)]
     assert fitted.bread is not None
-    span = np.count_nonzero(~np.isin(fitted.bread.indices, roles.endogenous))
-    excluded = np.flatnonzero(np.isin(fitted.bread.indices, roles.instruments))
-    _check_order(frame, fitted, endogenous, len(excluded))
+    instruments = np.flatnonzero(np.isin(fitted.bread.indices, roles.instruments))
+    _check_order(frame, fitted, endogenous, len(instruments))
+    span = int(instruments[-1]) + 1  # the first stage's coordinates come before this
     space = frame.rows.run(_coordinates(problem, fitted, regressors))
 
     directions = converted(
@@ -215,6 +214,7 @@ def two_stage_least_squares(
     columns, response = space.of(directions), space.of(wide.coefficients[0])
     influence = _second_stage(frame, regressors, columns, span)
     b = influence @ response
+    # The effects make up for the change from least squares' slopes to these.
     change = (b @ directions - wide.coefficients)[:, space.information.indices]
     second = replace(
         wide,
@@ -225,10 +225,8 @@ def two_stage_least_squares(
 
     # The first stage is reported for the formula's own columns.
     plain = space.of(wide.basis.to_working(_units(endogenous, design.width)))
-    coefficients, residuals = (
-        plain[:, excluded],
-        plain * (np.arange(space.rank) >= span),
-    )
+    residuals = plain.copy()
+    residuals[:, :span] = 0
     first_df = measures.df_resid + space.rank - span
     if kind == "classical" and not design.layout.inputs.clusters:
         matrix = influence @ influence.T * statistics.dispersion
@@ -238,13 +236,13 @@ def two_stage_least_squares(
         scores = StageScores(
             second,
             projection=space.directions(influence),
-            instruments=space.directions(np.eye(space.rank)[excluded]),
+            instruments=space.directions(np.eye(space.rank)[instruments]),
             residuals=space.directions(residuals),
         )
         covariance, first = _robust(frame, scores, kind, regressors, statistics, span)
     tests = first_stage(
         design.names_at(endogenous.tolist()),
-        coefficients,
+        plain[:, instruments],
         residuals,
         first,
         covariance.df if covariance.clusters else first_df,

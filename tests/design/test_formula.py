@@ -157,7 +157,7 @@ REFUSED = {
     "y ~ (1 | a + b)": "a^b",
     "y ~ (1 | y)": "is the response",
     "y ~ x | a | b": "firm + year",
-    "y ~ x | firm[x]": "absorbed effect",
+    "y ~ x | firm[]": "absorbed slope",
     "y ~ x | a +": "absorbed effect",
     "y ~ x + y": "is the response",
     "y ~ Intercept": "Two terms",

@@ -179,6 +179,20 @@ def test_aliased_columns_in_each_role_change_nothing(absorbed):
         model.predict(data.assign(twice=1.0))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_only_the_span_of_the_instruments_matters(seed):
+    rng, data, names = np.random.default_rng(seed), panel(400, seed), ["z1", "z2", "z3"]
+    mixes = rng.normal(size=(5, 3)) * 10.0 ** rng.integers(-6, 7, 3)
+    mixed = data.copy()
+    mixed[names] = data[[*names, "x", "firm"]].to_numpy() @ mixes
+    one, other = (
+        fastglm.fit("y ~ x | firm | d + e ~ z1 + z2 + z3", rows, cluster="firm")
+        for rows in (data, mixed.sample(frac=1, random_state=seed))
+    )
+    assert_allclose(other.table(), one.table(), rtol=1e-5)
+    assert_allclose(other.first_stage, one.first_stage, rtol=1e-5)
+
+
 def test_absorbed_slopes_equal_their_dummies():
     data = panel()
     model = fastglm.fit("y ~ x | firm[year] | d ~ z1 + z2", data, cov="HC1")

@@ -109,6 +109,22 @@ def test_r2_and_r2_within():
     assert np.isnan(fastglm.fit("count ~ x | firm", data, family="poisson").r2_within)
 
 
+@pytest.mark.parametrize(
+    ("terms", "options"),
+    [
+        ("x + w", {"fixed": {"x": 0.5}}),
+        ("x", {"fixed": {"x": 0.5}}),
+        ("x + w", {"bounds": {"x": (None, 0.5)}}),
+        ("bs(x, df=4, monotone='decreasing')", {}),
+    ],
+)
+def test_r2_within_under_constraints(terms, options):
+    data = panel()
+    model = fastglm.fit(f"y ~ {terms} | firm + year", data, weights="w", **options)
+    left = data.w @ (data.y - model.predict(data)) ** 2
+    assert_allclose(model.r2_within, 1 - left / least_squares(data)[2], atol=1e-6)
+
+
 def drawn(figure):
     """Each series' points and its intervals' ends, and the references' points."""
     (axis,) = figure.axes
