@@ -154,10 +154,13 @@ class Search:
             if not (warm and self._is_plausible(warm[0], fitted)):
                 starts = yield from self._approach(pilot, fitted)
         if starts:
+            solver = self._cholesky(pilot)
             with suppress(ConvergenceError):
-                job = self.newton(self._cholesky(pilot), starts[:1], pilot)
+                job = self.newton(solver, starts[:1], pilot)
                 most = _PASSES_FROM_PILOT * (2 if self.problem.smoothing else 1)
                 return (yield from at_most(most, job))
+            # Smoothing chosen on all the rows is a better guide than the pilot's.
+            penalty = self.penalty = solver.penalty
         if objective.width > 1:
             pilot = yield from with_influential_rows(frame, pilot, objective, best)
             cold = pilot.run(cold_starts(objective))
