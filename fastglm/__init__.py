@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fastglm.fitting.many import fit_many
     from fastglm.fitting.path import fit_path
     from fastglm.model import Model, Models, load
+    from fastglm.model.checking.description import describe
+    from fastglm.model.comparison import compare
     from fastglm.model.path import Path
     from fastglm.solve.penalties import ElasticNet, GroupLasso, Lasso, Ridge
 
@@ -40,7 +42,9 @@ __all__ = [
     "Path",
     "Ridge",
     "TransientError",
+    "compare",
     "dataset",
+    "describe",
     "expfam",
     "families",
     "fit",
@@ -56,6 +60,8 @@ _HOMES = {
     "fitting.many": ("fit_many",),
     "fitting.path": ("fit_path",),
     "model": ("Model", "Models", "load"),
+    "model.checking.description": ("describe",),
+    "model.comparison": ("compare",),
     "model.path": ("Path",),
     "solve.penalties": ("ElasticNet", "GroupLasso", "Lasso", "Ridge"),
 }

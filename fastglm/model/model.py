@@ -1,7 +1,7 @@
 """`Model`: what a fit returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from fastglm.model.checking.evaluation import Evaluation
     from fastglm.model.inference.linear_hypotheses import WaldTest
+    from fastglm.model.rating.table import RatingTable
     from fastglm.model.summary import Summary
     from fastglm.solve.penalties import Penalty
 
@@ -297,6 +298,18 @@ class Model:
 
         return tables.relativities(self.state, level)
 
+    def rating_table(
+        self, grid: Mapping[str, Any] | None = None, level: float = 0.95
+    ) -> "RatingTable":
+        """Under a log link, a base rate and tables whose product is `predict(offset=False)`.
+
+        A number is listed at the values that `grid` gives for its column, or else at those
+        fitted, if they were at most 1,000.
+        """
+        from fastglm.model.rating import table
+
+        return table.rating_table(self.state, grid, level)
+
     def term_tests(self) -> "pd.DataFrame":
         """The Wald test that all of a term's coefficients are zero.
 
@@ -487,13 +500,17 @@ class Model:
     def evaluate(
         self,
         data: Any,
-        by: Sequence[str] = (),
+        by: Sequence[str | tuple[str, ...]] = (),
         *,
         unseen: str = "error",
         memory: int | str | None = None,
         progress: bool | None = None,
     ) -> "Evaluation":
-        """Out of core: `metrics`, `lift`, `calibration`, and actual against expected `by`."""
+        """Out of core: `metrics`, `lift`, `calibration`, and actual against expected `by`.
+
+        Each item of `by` is a column, an expression, `cut()` or `qcut()`, or a tuple of
+        those for a table of their combinations.
+        """
         from fastglm.model.checking import evaluation
 
         return evaluation.evaluate(self.state, data, by, unseen, memory, progress)
@@ -502,8 +519,9 @@ class Model:
         self,
         data: Any,
         path: str | os.PathLike[str],
-        by: Sequence[str] = (),
+        by: Sequence[str | tuple[str, ...]] = (),
         *,
+        title: str = "Model report",
         unseen: str = "error",
         memory: int | str | None = None,
         progress: bool | None = None,
@@ -515,7 +533,7 @@ class Model:
         results = evaluation.evaluate(
             self.state, data, by, unseen, memory, progress, True
         )
-        report.write(self.state, results, path)
+        report.write(self.state, results, data, path, title)
 
     def plot_effects(
         self,
@@ -524,19 +542,19 @@ class Model:
         unseen: str = "error",
         memory: int | str | None = None,
     ) -> "dict[str, Figure]":
-        """A matplotlib figure of each variable's main effect, by the variable's name.
+        """A matplotlib figure of each variable's effect or interaction, by its name.
 
         `data` gives each number its range and exposure. Without it, only factors and
         splines are drawn.
         """
-        from fastglm.model.checking import evaluation, plots
+        from fastglm.model.checking import effect_plots, evaluation
 
         if data is None:
-            return plots.effects(self.state, {})
+            return effect_plots.effects(self.state, {})
         results = evaluation.evaluate(
             self.state, data, (), unseen, memory, profiles=True
         )
-        return plots.effects(self.state, results.profiles)
+        return effect_plots.effects(self.state, results.profiles)
 
     def plot_coefficients(
         self, term: str | None = None, level: float = 0.95

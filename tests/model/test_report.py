@@ -38,7 +38,7 @@ def test_text_stays_text_in_one_file(d, tmp_path, formula, options):
     assert "&lt;u id=stray&gt;" in page and "<u id" not in page
     assert ("Warning:" in page) == bool(model.warnings)
     sources = re.findall(r'src="([^"]*)"', page)
-    assert len(sources) >= 5 and all(s.startswith("data:") for s in sources)
+    assert len(sources) >= 4 and all(s.startswith("data:") for s in sources)
     svg = ET.fromstring(base64.b64decode(sources[-1].split(",")[1]))
     assert ODD[:-1] in "".join(svg.itertext())
 

@@ -10,7 +10,7 @@ from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design, Product
 from fastglm.errors import ArgumentError, require, suggestion
 from fastglm.expressions import columns, kind_of, unparse
-from fastglm.model.checking.plots import COLOURS, _figure, _text
+from fastglm.model.checking.figures import COLOURS, new_figure, plain_text
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value
 
@@ -121,7 +121,7 @@ def _ticks(axis: "Axes", x: np.ndarray, names: list[str], numeric: bool) -> None
         axis.ticklabel_format(axis="x", useOffset=False)
         return
     shown = shown[:: -(-len(shown) // _MOST_TICKS)]
-    labels = [_text(names[at], 20) for at in shown]
+    labels = [plain_text(names[at], 20) for at in shown]
     if numeric:
         labels = [label.replace("-", "\N{MINUS SIGN}") for label in labels]
     crowded = len(labels) * max(map(len, labels)) > _MOST_CHARACTERS and not numeric
@@ -147,7 +147,7 @@ def plot_coefficients(state: State, term: str | None, level: float) -> "Figure":
     x, numeric = _positions(factor, references)
     shown = np.sort(x[~np.isnan(x)])
     gap = np.diff(shown).min() if len(shown) > 1 else 1.0
-    figure, (axis,) = _figure("", 3.6)
+    figure, (axis,) = new_figure("", 3.6)
     axis.grid(False, axis="x")
     axis.axhline(0, color="0.35", linewidth=0.8)
     base = x[references & ~np.isnan(x)]
@@ -169,8 +169,8 @@ def plot_coefficients(state: State, term: str | None, level: float) -> "Figure":
         second = [design.factors[at].variable.expr for at in product.factors[1:]]
         figure.legend(
             handles,
-            [_text(one.name, 20) for one in series],
-            title=_text(unparse(second[0]), 20) if second else None,
+            [plain_text(one.name, 20) for one in series],
+            title=plain_text(unparse(second[0]), 20) if second else None,
             loc="outside right upper",
             frameon=False,
             fontsize=9,
@@ -182,10 +182,10 @@ def plot_coefficients(state: State, term: str | None, level: float) -> "Figure":
 def _label(figure: "Figure", state: State, product: Product, level: float) -> None:
     (axis,), variable = figure.axes, state.design.factors[product.factors[0]].variable
     response, link = state.design.formula.response, state.family.link
-    outcome = _text(", ".join(v.name for v in response), 30)
+    outcome = plain_text(", ".join(v.name for v in response), 30)
     effect = f"Effect on {outcome}" + ("" if link == "identity" else f" ({link} scale)")
     if state.covariance:
         effect += f"\nwith {100 * level:g}% confidence interval"
-    axis.set_xlabel(_text(unparse(variable.expr)), fontsize=10)
+    axis.set_xlabel(plain_text(unparse(variable.expr)), fontsize=10)
     axis.set_ylabel(effect, fontsize=10)
     axis.tick_params(labelsize=9)

@@ -1,6 +1,6 @@
 """Each variable's main effect on the link scale, with its interval and exposure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.design.formula import Variable
+from fastglm.design.levels import Factor
 from fastglm.design.matrix import Design, Product
-from fastglm.expressions import Column, Expr, columns, evaluate, numbers, unparse
+from fastglm.expressions import (
+    Column,
+    Expr,
+    columns,
+    evaluate,
+    kind_of,
+    numbers,
+    unparse,
+)
 from fastglm.expressions.arrays import wrap
 from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.state import State
@@ -42,9 +51,11 @@ class Effect:
     interacts: bool
     edges: np.ndarray | None = None
     label: str | None = None  # Of the axis, where that is not the `name`.
+    ordered: bool = True  # Whether the levels have an order.
+    note: str = ""
 
 
-def _axis(design: Design, name: str) -> Expr:
+def number_axis(design: Design, name: str) -> Expr:
     """What a number is drawn against: its one numeric column, or itself."""
     expr, kinds = design.layout.measures[name].expr, design.layout.kinds
     used = columns(expr)
@@ -72,7 +83,7 @@ def number_axes(design: Design) -> dict[Expr, list[Product]]:
     found: dict[Expr, list[Product]] = {}
     for product in design.products:
         if product.piece and not product.factors and product.smooth != "te":
-            axis, *others = {_axis(design, v.name) for v, _ in product.piece}
+            axis, *others = {number_axis(design, v.name) for v, _ in product.piece}
             if not others:
                 found.setdefault(axis, []).append(product)
     return dict(list(found.items())[:MOST_EFFECTS])
@@ -81,7 +92,7 @@ def number_axes(design: Design) -> dict[Expr, list[Product]]:
 def profile_axes(design: Design) -> list[Expr]:
     """The numbers whose exposure the plots show."""
     smooths = [product for product in design.products if product.smooth][:MOST_EFFECTS]
-    axes = (_axis(design, v.name) for own in smooths for v in _margins(own))
+    axes = (number_axis(design, v.name) for own in smooths for v in _margins(own))
     return list(dict.fromkeys([*number_axes(design), *axes]))
 
 
@@ -90,7 +101,14 @@ def _margins(smooth: Product) -> list[Variable]:
     return [variable for variable, _ in smooth.piece[: len(smooth.curves)]]
 
 
-def _label(axis: Expr) -> str:
+def has_order(factor: Factor) -> bool:
+    """Whether a factor's levels are bands, numbers or in a given order."""
+    is_number = kind_of(factor.labels.type) in ("number", "integer")
+    return bool(factor.variable.levels) or (is_number and not factor.merges)
+
+
+def axis_label(axis: Expr) -> str:
+    """The name of what a number is drawn against."""
     return axis.name if isinstance(axis, Column) else unparse(axis)
 
 
@@ -105,12 +123,13 @@ def _interacts(design: Design, expr: Expr, own: list[Product]) -> bool:
     )
 
 
-def _factor_effects(state: State) -> Iterator[Effect]:
+def _factor_effects(state: State, hidden: Collection[int]) -> Iterator[Effect]:
     design = state.design
     values = np.zeros((2, state.predictor.coefficients.size))
     values[:, state.indices] = state.estimates, state.errors
     estimates, errors = values.reshape(2, -1, design.width)
     alone = [p for p in design.products if len(p.piece) == 1 and p.factors]
+    alone = [p for p in alone if p.term >= 0 and p.start not in hidden]
     for product in alone[:MOST_EFFECTS]:
         factor = design.factors[product.factors[0]]
         yield Effect(
@@ -121,6 +140,7 @@ def _factor_effects(state: State) -> Iterator[Effect]:
             errors[:, product.span] * critical_value(state, 0.95),
             factor.exposure,
             _interacts(design, factor.variable.expr, [product]),
+            ordered=has_order(factor),
         )
 
 
@@ -166,10 +186,12 @@ def _combined(
         cov = np.nan if state.variances is None else state.variances[np.ix_(at, at)]
         cov = np.broadcast_to(cov, (len(at), len(at)))
         variances.append(np.einsum("ig,ig->g", cov @ weights, weights))
-    return np.array(estimates), np.sqrt(variances) * critical_value(state, 0.95)
+    # Where a monotone curve is flat, rounding can take its variance below zero.
+    errors = np.sqrt(np.maximum(variances, 0))
+    return np.array(estimates), errors * critical_value(state, 0.95)
 
 
-def _spread(bins: Bins) -> tuple[np.ndarray, float, np.ndarray, np.ndarray | None]:
+def spread(bins: Bins) -> tuple[np.ndarray, float, np.ndarray, np.ndarray | None]:
     """The numbers to draw, their median, and the exposure with its bars' edges."""
     low, high, (exposure,) = key_floats(bins.low), key_floats(bins.high), bins.sums
     total = np.cumsum(exposure)
@@ -182,9 +204,8 @@ def _spread(bins: Bins) -> tuple[np.ndarray, float, np.ndarray, np.ndarray | Non
         first, last = 0, len(bins) - 1
     start, stop = low[first], high[last]
     x, edges = np.linspace(start, stop, POINTS), np.linspace(start, stop, BARS + 1)
-    if (
-        np.r_[low, high] % 1 == 0
-    ).all():  # each bar takes as many whole numbers as the next
+    if not (np.r_[low, high] % 1).any():
+        # Each bar takes as many whole numbers as the next.
         step = np.ceil((stop - start + 1) / (2 * BARS))
         count = np.ceil((stop - start + 1) / step)
         x, edges = np.unique(np.rint(x)), start - 0.5 + step * np.arange(count + 1)
@@ -204,15 +225,19 @@ def _knots(design: Design, axis: Expr, products: list[Product]) -> np.ndarray | 
     return None
 
 
-def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Effect]:
+def _number_effects(
+    state: State, profiles: Mapping[Expr, Bins], hidden: Collection[int]
+) -> Iterator[Effect]:
     design = state.design
     for axis, products in number_axes(design).items():
+        if any(product.start in hidden for product in products):
+            continue
         exposure = edges = None
         if len(products) == 1 and products[0].smooth and len(products[0].piece) == 1:
             yield from _smooth_effects(state, products[0], profiles)
             continue
         if bins := profiles.get(axis):
-            x, base, exposure, edges = _spread(bins)
+            x, base, exposure, edges = spread(bins)
         elif (knots := _knots(design, axis, products)) is not None:
             x, base = knots, knots[POINTS // 2]
         else:
@@ -222,7 +247,7 @@ def _number_effects(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Eff
             matrix = _columns(design, axis, products, np.r_[base, x])
             found = _combined(state, indices, matrix[:, 1:] - matrix[:, :1])
         yield Effect(
-            _label(axis),
+            axis_label(axis),
             [f"{value:.15g}" for value in x] if bins and edges is None else x,
             state.predictor_names,
             *found,
@@ -239,12 +264,12 @@ def _smooth_axis(
 
     Without a profile, it is drawn over the range fitted, against its own expression.
     """
-    axis = _axis(design, variable.name)
+    axis = number_axis(design, variable.name)
     if not (bins := profiles.get(axis)):
         low, high = design.curves[variable.name].fitted_range or (0, 1)
         axis = axis if variable.cyclic else variable.expr
         return axis, np.linspace(low, high, points), None, None
-    x, _, exposure, edges = _spread(bins)
+    x, _, exposure, edges = spread(bins)
     if edges is None:  # a bar for each of a few values, with none between them
         half = 0.3 * np.diff(x).min(initial=np.ptp(x) or 1)
         edges = np.c_[x - half, x + half].ravel()
@@ -268,7 +293,7 @@ def _smooth_effects(
         with np.errstate(all="ignore"):
             matrix = _variable_columns(design, variable, axis, x)
             curves = [_combined(state, columns, matrix) for columns in cells[shown]]
-        name = _label(axis) if alone else variable.name
+        name = axis_label(axis) if alone else variable.name
         if len(levels) > CURVES_TOGETHER:
             name += f", levels {start + 1} to {start + len(curves)} of {len(levels)}"
         estimates, reach = map(np.vstack, zip(*curves))
@@ -282,7 +307,7 @@ def _smooth_effects(
             exposure,
             interacts,
             edges,
-            _label(axis),
+            axis_label(axis),
         )
 
 
@@ -295,8 +320,8 @@ def surfaces(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Surface]:
             axis, x, _, _ = _smooth_axis(design, variable, profiles, GRID)
             if at == 2:
                 x = x[GRID // 2 :][:1]
-                note = f"at {_label(axis)} = {x[0]:.4g}"
-            labels.append(_label(axis))
+                note = f"at {axis_label(axis)} = {x[0]:.4g}"
+            labels.append(axis_label(axis))
             grids.append(x)
             with np.errstate(all="ignore"):
                 matrix = np.kron(matrix, _variable_columns(design, variable, axis, x))
@@ -309,10 +334,15 @@ def surfaces(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Surface]:
         yield Surface(smooth.name, (labels[0], labels[1]), *grids[:2], *maps, note)
 
 
-def main_effects(state: State, profiles: Mapping[Expr, Bins]) -> list[Effect]:
-    """The effects of the numbers, given the exposure by each, then of the factors."""
-    design, effects = state.design, list(_number_effects(state, profiles))
+def main_effects(
+    state: State, profiles: Mapping[Expr, Bins], hidden: Collection[int] = ()
+) -> list[Effect]:
+    """The effects of the numbers, given the exposure by each, then of the factors.
+
+    `hidden` has the first columns of the products to leave out.
+    """
+    design, effects = state.design, list(_number_effects(state, profiles, hidden))
     varying = [p for p in design.products if p.smooth == "s" and len(p.piece) > 1]
     for product in varying[:MOST_EFFECTS]:
         effects += _smooth_effects(state, product, profiles)
-    return [*effects, *_factor_effects(state)]
+    return [*effects, *_factor_effects(state, hidden)]

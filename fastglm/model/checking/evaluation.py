@@ -11,23 +11,27 @@ import numpy as np
 import pandas as pd
 
 from fastglm.engine import Engine, Scan
-from fastglm.errors import ArgumentError, DataError, FitWarning
+from fastglm.errors import DataError, FitWarning
 from fastglm.expressions import Expr
 from fastglm.families import Family
 from fastglm.model.caveats import warn_about_rows
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
-from fastglm.model.checking.effects import profile_axes
+from fastglm.model.checking.figures import number
 from fastglm.model.checking.groups import SumsByValue, listed
+from fastglm.model.checking.interactions import profile_axes
+from fastglm.model.checking.keys import ByKey, ByName, parse_by, typed_keys
 from fastglm.model.checking.measuring import (
     ROUNDING_BITS,
     Measured,
     from_odds,
+    has_exposure,
     measure,
     merge_measured,
     ranks_by_odds,
 )
-from fastglm.model.scoring import open_scorer
+from fastglm.model.checking.observed import observed_size, observed_tables
+from fastglm.model.scoring import Scorer, open_scorer
 from fastglm.model.state import State
 
 if TYPE_CHECKING:
@@ -36,6 +40,10 @@ if TYPE_CHECKING:
 LIFT_GROUPS, CALIBRATION_GROUPS = 10, 20
 # The calibration's outer intervals also take this share of the exposure, each.
 TAIL = 0.005
+_BY_COLUMNS = [
+    *("rows", "exposure", "actual", "expected", "observed", "predicted", "ratio"),
+    *("lower", "upper", "mean_deviance"),
+]
 Decode = Callable[[np.ndarray], np.ndarray]
 
 
@@ -57,7 +65,8 @@ class Evaluation:
     calibration
         Up to 20 equally wide intervals of the predicted rate.
     by
-        A table for each column that was named.
+        A table for each item of `by=`. `lower` and `upper` are the ends of a 95% interval
+        for `observed`.
     dropped
         The rows left out, by reason.
     profiles
@@ -75,12 +84,12 @@ class Evaluation:
     metrics: pd.Series
     lift: pd.DataFrame
     calibration: pd.DataFrame
-    by: dict[str, pd.DataFrame]
+    by: dict[ByName, pd.DataFrame]
     dropped: dict[str, int] = field(default_factory=dict)
     profiles: dict[Expr, Bins] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return self.metrics.to_string(float_format=plots.number)
+        return self.metrics.to_string(float_format=number)
 
     def plot_lift(self) -> "Figure":
         """The observed and predicted rate of each group of `lift`."""
@@ -90,31 +99,29 @@ class Evaluation:
         """The observed rate against the predicted one."""
         return plots.calibration(self.calibration)
 
-    def plot_by(self, column: str) -> "Figure":
-        """The observed and predicted rate, and the exposure, by a column of `by`."""
-        if column not in self.by:
-            raise ArgumentError(
-                f"This evaluation has no table by {column!r}. Name it in by=."
-            )
-        return plots.groups(self.by[column], column)
+    def plot_by(self, column: ByName) -> "Figure":
+        """The observed and predicted rate, and the exposure, by a key of `by`."""
+        return plots.groups(self.by, column)
 
 
 def evaluate(
     state: State,
     data: Any,
-    by: Sequence[str] | None,
+    by: Sequence[ByName] | None,
     unseen: str,
     memory: int | str | None = None,
     progress: bool | None = None,
     profiles: bool = False,
 ) -> Evaluation:
     """See `Model.evaluate`. With `profiles`, it also sums what effect plots need."""
-    names, axes = _column_names(by), profile_axes(state.design) if profiles else []
+    keys, axes = parse_by(by, data), profile_axes(state.design) if profiles else []
     inputs = replace(state.design.layout.inputs, clusters=(), fold_by=None)
     classes = state.classes if state.several else [None]
+    names = tuple(name for key in keys for name in key.columns)
     with Engine(memory, progress) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs, names)
-        job = partial(measure, scorer, len(classes), names, axes)
+        keys = typed_keys(keys, source, state.design.layout.breaks)
+        job = partial(measure, scorer, len(classes), keys, axes)
         found: Measured = Scan(engine, source).stream(job, merge_measured, "Evaluating")
     dropped = _dropped(found, unseen)
     left_out = ", ".join(f"{count:,} {why}" for why, count in dropped.items())
@@ -132,25 +139,16 @@ def evaluate(
         return from_odds(values) if ranks_by_odds(scorer) else values
 
     return Evaluation(
-        _metrics(found, state.predictor.family),
+        metrics(found, state.predictor.family),
         _stacked([_lift(bins, decode) for bins in found.rates], classes),
         _stacked([_calibration(bins, decode) for bins in found.rates], classes),
         {
-            name: _by(name, groups, source.types[name].order, classes)
-            for name, groups in zip(names, found.by)
+            key.name: _by(key, groups, classes, -found.sums["max_negated"], scorer)
+            for key, groups in zip(keys, found.by)
         },
         dropped,
         dict(zip(axes, found.profiles)),
     )
-
-
-def _column_names(by: object) -> tuple[str, ...]:
-    names = [by] if isinstance(by, str) else [] if by is None else by
-    if not isinstance(names, list | tuple | pd.Index) or not all(
-        isinstance(name, str) for name in names
-    ):
-        raise ArgumentError("by is a list of column names, such as ['region', 'age'].")
-    return tuple(dict.fromkeys(names))
 
 
 def _dropped(found: Measured, unseen: str) -> dict[str, int]:
@@ -184,23 +182,24 @@ def _over_classes(pairs: list[tuple[float, float]]) -> np.ndarray:
     return np.mean(known or pairs, axis=0)
 
 
-def _metrics(found: Measured, family: Family) -> pd.Series:
+def metrics(found: Measured, family: Family) -> pd.Series:
+    """See `Evaluation.metrics`."""
     sums = found.sums
     weight, (rows, exposure, *totals) = sums["weight"], sums["amounts"]
     deviance = max(2 * sums["loss"], 0.0) if family.saturates else 2 * sums["loss"]
-    metrics = {"rows": rows, "exposure": exposure}
+    values = {"rows": rows, "exposure": exposure}
     if len(found.rates) == 1:
-        metrics["actual"], metrics["expected"] = totals
-    metrics |= {
+        values["actual"], values["expected"] = totals
+    values |= {
         "deviance": deviance,
         "mean_deviance": deviance / weight,
         "rmse": math.sqrt(sums["squared"] / weight),
         "mae": sums["absolute"] / weight,
     }
     if family.counts_trials:
-        metrics["log_loss"] = sums["log_loss"] / weight
-        metrics["accuracy"] = sums["right"] / weight
-        metrics["auc"], metrics["auc_error"] = _over_classes(
+        values["log_loss"] = sums["log_loss"] / weight
+        values["accuracy"] = sums["right"] / weight
+        values["auc"], values["auc_error"] = _over_classes(
             [
                 _concordance(bins, np.maximum(bins.sums[0] - bins.sums[1], 0))
                 for bins in found.chances or found.rates
@@ -208,8 +207,8 @@ def _metrics(found: Measured, family: Family) -> pd.Series:
         )
     if sums["max_negated"] <= 0:  # a Lorenz curve needs shares of a total
         area, doubt = _over_classes([_concordance(b, b.sums[0]) for b in found.rates])
-        metrics["gini"], metrics["gini_error"] = 2 * area - 1, 2 * doubt
-    return pd.Series(metrics, dtype=float)
+        values["gini"], values["gini_error"] = 2 * area - 1, 2 * doubt
+    return pd.Series(values, dtype=float)
 
 
 def _totals(
@@ -245,16 +244,23 @@ def _calibration(bins: Bins, decode: Decode) -> pd.DataFrame:
 
 
 def _by(
-    name: str, groups: SumsByValue, order: tuple[Any, ...] | None, classes: list[Any]
+    key: ByKey, groups: SumsByValue, classes: list[Any], least: float, scorer: Scorer
 ) -> pd.DataFrame:
-    index, (rows, exposure, *totals) = listed(groups, order)
-    rows = rows.astype(int) if (rows == np.rint(rows)).all() else rows
-    tables = [
-        pd.DataFrame({"rows": rows} | _totals(exposure, *pair), index.rename(name))
-        for pair in zip(totals, totals[len(classes) :])
-    ]
-    table = _stacked(tables, classes)
-    return table.assign(ratio=table["actual"] / table["expected"])
+    index, sums = listed(key, groups)
+    *expected, loss, weight = sums[observed_size(len(classes)) :]
+    family = scorer.predictor.family
+    are_shares = ranks_by_odds(scorer) or family.counts_trials
+    are_shares = are_shares and not has_exposure(scorer)
+    tables = observed_tables(sums, index, len(classes), least, are_shares)
+    table = _stacked([t.assign(expected=e) for t, e in zip(tables, expected)], classes)
+    deviance = np.maximum(2 * loss, 0) if family.saturates else 2 * loss
+    table = table.assign(
+        predicted=table["expected"] / table["exposure"],
+        ratio=table["actual"] / table["expected"],
+        mean_deviance=np.tile(deviance / weight, len(classes)),
+    )[_BY_COLUMNS]
+    table.attrs["ordered"] = key.ordered
+    return table
 
 
 def _stacked(tables: list[pd.DataFrame], classes: list[Any]) -> pd.DataFrame:

@@ -8,14 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from fastglm.design.rows import Rows
-from fastglm.expressions import Column, Expr, evaluate, numbers
+from fastglm.expressions import Expr, evaluate, numbers
 from fastglm.expressions.arrays import wrap
 from fastglm.families.binomial import x_log_x
 from fastglm.kernels.block import Block, product
 from fastglm.kernels.elementary import exp
 from fastglm.model.checking.bins import Binner, Bins, float_keys, merge_bins
 from fastglm.model.checking.groups import Grouper, SumsByValue, merge_groups
-from fastglm.model.scoring import Scorer
+from fastglm.model.checking.keys import ByKey
+from fastglm.model.checking.observed import observed_amounts, observed_size
+from fastglm.model.scoring import Matched, Scorer
 from fastglm.passes.sweep import Sums, combine
 from fastglm.sources import Batch
 
@@ -32,7 +34,7 @@ class Measured:
 
     `rates` has, for each class, the exposure, actual and expected by predicted rate.
     `chances` has the weight and actual by probability, where that is not the rate.
-    `by` has the rows, the exposure, each class's actual, and then each one's expected.
+    `by` has `observed_amounts`, then each class's expected, the loss and the weight.
     `profiles` has the exposure by each number that an effect is plotted against.
     """
 
@@ -80,11 +82,11 @@ def ranks_by_odds(scorer: Scorer) -> bool:
     return family.function.ends[1] is not None or family.columns[1] > 2
 
 
-class _Accumulator:
+class Accumulator:
     """Adds up the rows of one task."""
 
     def __init__(
-        self, scorer: Scorer, classes: int, by: Sequence[str], axes: Sequence[Expr]
+        self, scorer: Scorer, classes: int, by: Sequence[ByKey], axes: Sequence[Expr]
     ) -> None:
         self.scorer, predictor = scorer, scorer.predictor
         self.family = predictor.family.fitted(predictor.auxiliary)
@@ -94,13 +96,15 @@ class _Accumulator:
         apart = self.family.counts_trials and has_exposure(scorer)
         self.chances = [Binner(most, 2, ROUNDING_BITS)] if apart else []
         levels = scorer.layout.inputs.label_columns
-        self.by = {name: Grouper(2 + 2 * classes, name in levels) for name in by}
+        size = observed_size(classes) + classes + 2
+        self.by = [(key, Grouper(key, size, key.name in levels)) for key in by]
         self.profiles = {axis: Binner(PROFILE_BINS, 1) for axis in axes}
 
-    def add(self, batch: Batch) -> None:
-        matched, table = self.scorer.match(batch), batch.table
+    def add(self, matched: Matched, table: pa.RecordBatch) -> None:
+        """Take in the matched rows of a table."""
         self.counts.update(matched.counts)
-        arrays = [evaluate(x, table) for x in (*map(Column, self.by), *self.profiles)]
+        arrays = [array for key, _ in self.by for array in key.arrays(table)]
+        arrays += [evaluate(axis, table) for axis in self.profiles]
         if len(matched.rows) < table.num_rows:
             arrays = [array.take(wrap(matched.positions)) for array in arrays]
         for rows, block in self.scorer.blocks(matched):
@@ -128,7 +132,7 @@ class _Accumulator:
             if not scored.any():
                 return
         self.counts["scored"] += len(weight)
-        self._add_losses(y, eta, mean, weight)
+        loss = self._add_losses(y, eta, mean, weight)
         amounts = np.vstack([count, exposure, weight * y, weight * mean])
         self.sums.add("amounts", amounts.sum(axis=1))
         ranks = odds(rate) if ranks_by_odds(self.scorer) else rate
@@ -136,16 +140,22 @@ class _Accumulator:
             binner.add(float_keys(ranks[k]), amounts[[1, 2 + k, 2 + len(y) + k]])
         for binner in self.chances:
             binner.add(float_keys(odds(mean[0])), np.array([weight, amounts[2]]))
-        for grouper, array in zip(self.by.values(), arrays):
-            grouper.add(array, amounts)
-        for binner, array in zip(self.profiles.values(), arrays[len(self.by) :]):
+        if self.by:
+            actual, expected = np.split(amounts[2:], 2)
+            observed = observed_amounts(count, exposure, actual)
+            amounts = np.vstack([observed, expected, weight * loss, weight])
+        remaining = iter(arrays)
+        for key, grouper in self.by:
+            grouper.add([next(remaining) for _ in key.parts], amounts)
+        for binner, array in zip(self.profiles.values(), remaining):
             x = numbers(array)
             known = slice(None) if np.isfinite(x.sum()) else np.isfinite(x)
             binner.add(float_keys(x[known]), exposure[None, known])
 
     def _add_losses(
         self, y: np.ndarray, eta: np.ndarray, mean: np.ndarray, weight: np.ndarray
-    ) -> None:
+    ) -> np.ndarray:
+        """Add up each kind of error, and return the rows' losses."""
         error = y - mean
         each = {
             "loss": self.family.terms(y, eta, np.zeros(0)).loss(),
@@ -164,8 +174,10 @@ class _Accumulator:
             self.sums.add(name, float(np.einsum("i,i->", weight, values)))
         self.sums.add("weight", float(weight.sum()))
         self.sums.add("max_negated", -float(y.min()))
+        return each["loss"]
 
     def measured(self) -> Measured:
+        """The sums so far."""
         if not self.sums:
             return Measured(self.counts, self.sums)
         return Measured(
@@ -173,7 +185,7 @@ class _Accumulator:
             self.sums,
             [binner.bins() for binner in self.rates],
             [binner.bins() for binner in self.chances],
-            [grouper.groups() for grouper in self.by.values()],
+            [grouper.groups() for _, grouper in self.by],
             [binner.bins() for binner in self.profiles.values()],
         )
 
@@ -181,13 +193,13 @@ class _Accumulator:
 def measure(
     scorer: Scorer,
     classes: int,
-    by: Sequence[str],
+    by: Sequence[ByKey],
     axes: Sequence[Expr],
     batches: Iterator[Batch],
 ) -> Measured:
     """The sums of these batches, for predictions with this many columns."""
-    accumulator = _Accumulator(scorer, classes, by, axes)
+    accumulator = Accumulator(scorer, classes, by, axes)
     with np.errstate(all="ignore"):
         for batch in batches:
-            accumulator.add(batch)
+            accumulator.add(scorer.match(batch), batch.table)
     return accumulator.measured()

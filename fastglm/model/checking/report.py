@@ -13,12 +13,14 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.files import write_whole
-from fastglm.model import tables, thresholds
-from fastglm.model.checking import plots
+from fastglm.model import random_effects, tables, thresholds
+from fastglm.model.checking import effect_plots, figures
 from fastglm.model.checking.effects import MOST_EFFECTS
+from fastglm.model.checking.keys import spelled
 from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 from fastglm.model.summary import Summary
+from fastglm.sources.datasets import dataset
 from fastglm.version import VERSION
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ _LABELS = {
     "edf": "Effective df",
     "df": "Test df",
     "p_value": "p-value",
+    "std_dev": "Std. deviation",
     "std_error": "Std. error",
     "ratio": "Actual / expected",
 }
@@ -67,7 +70,7 @@ def _p_value(p: float) -> str:
 def _table(frame: pd.DataFrame) -> _Table:
     names = frame.index.nlevels
     formats: list[Callable[[Any], str]] = [
-        _p_value if column == "p_value" else plots.number for column in frame
+        _p_value if column == "p_value" else figures.number for column in frame
     ]
     rows = [
         [*map(str, key if names > 1 else [key])]
@@ -83,7 +86,7 @@ def _picture(title: str, figure: "Figure") -> _Picture:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return _Picture(title, source, figure.get_figheight() > plots.TALL)
+    return _Picture(title, source, figure.get_figheight() > figures.TALL)
 
 
 def _coefficients(state: State) -> tuple[_Table, int]:
@@ -103,7 +106,11 @@ def _metrics(metrics: pd.Series) -> list[tuple[str, str, str]]:
     """Each metric's label and value, and the bound on its error if it has one."""
     bounds = {name: metrics.get(f"{name}_error", 0) for name in metrics.index}
     return [
-        (_label(name), plots.number(metrics[name]), f"{bound:.1g}" if bound > 0 else "")
+        (
+            _label(name),
+            figures.number(metrics[name]),
+            f"{bound:.1g}" if bound > 0 else "",
+        )
         for name, bound in bounds.items()
         if not name.endswith("_error")
     ]
@@ -114,19 +121,39 @@ def _pictures(state: State, results: "Evaluation") -> dict[str, Any]:
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser has fonts that matplotlib, which only measures the text, lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does")
-        effects = plots.effects(state, results.profiles)
+        effects = effect_plots.effects(state, results.profiles)
         return {
             "effects": [_picture(f"Effect of {n}", f) for n, f in effects.items()],
             "lift": _picture("Lift", results.plot_lift()),
             "calibration": _picture("Calibration", results.plot_calibration()),
             "by": {
-                name: _picture(f"Actual and expected by {name}", results.plot_by(name))
+                name: _picture(
+                    f"Actual and expected by {spelled(name)}", results.plot_by(name)
+                )
                 for name in results.by
             },
         }
 
 
-def write(state: State, results: "Evaluation", path: str | os.PathLike[str]) -> None:
+def _source(data: Any) -> dict[str, str]:
+    """The rows evaluated: where they are, with no password, and how they were chosen."""
+    described = dataset(data)
+    origin = described.origin
+    selections = [
+        own.selection for own in {id(d): d for d in (origin, described)}.values()
+    ]
+    version = "" if origin.version is None else f", version {origin.version}"
+    filters = ", ".join(str(selection) for selection in selections if selection)
+    return {"Data": described.name + version, "Filter": filters or "none"}
+
+
+def write(
+    state: State,
+    results: "Evaluation",
+    data: Any,
+    path: str | os.PathLike[str],
+    title: str,
+) -> None:
     """See `Model.report`."""
     jinja = require("jinja2", "report")
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -139,6 +166,9 @@ def write(state: State, results: "Evaluation", path: str | os.PathLike[str]) -> 
     summary, (coefficients, zeros) = Summary(state), _coefficients(state)
     page = environment.from_string(template).render(
         state=state,
+        title=title,
+        source=_source(data),
+        random=_table(random_effects.overview(state)),
         version=VERSION,
         facts=[
             line.split(":", 1) for line in (*summary.heading(), *summary.measures())
@@ -151,9 +181,9 @@ def write(state: State, results: "Evaluation", path: str | os.PathLike[str]) -> 
         smooths=_table(smooth_tests.table(state)),
         lift=_table(results.lift),
         calibration=_table(results.calibration),
-        by={name: _table(table) for name, table in results.by.items()},
+        by={spelled(name): _table(table) for name, table in results.by.items()},
         pictures=_pictures(state, results),
         most_effects=MOST_EFFECTS,
-        most_classes=plots.MOST_CLASSES,
+        most_classes=figures.MOST_CLASSES,
     )
     write_whole(path, page)
