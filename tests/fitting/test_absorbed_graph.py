@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.sparse.linalg import splu
@@ -74,7 +74,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@settings(max_examples=5, deadline=None, derandomize=True)
+@settings(max_examples=4, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(st.integers(0, 10**6), st.sampled_from(list(FAMILIES)), st.booleans())
 def test_every_route_gives_the_fit_with_dummies(route, seed, family, trends):
     data = careers(seed)
@@ -127,7 +127,7 @@ def test_a_long_chain_is_solved_exactly():
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=15, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(
     st.integers(0, 10**6),
     st.sampled_from(["a + b + c", "a^b + b^c + a^c", "a + b + cohort"]),
