@@ -44,6 +44,7 @@ class Case:
     slower: float = 0  # at most this many times as long as the peer
     extra: float = 0  # at most this many seconds more than the peer
     peak: float = 0  # at most this many megabytes
+    passes: int | None = None  # at most this many passes
     reads: int | None = None  # at most this many reads of the source
     fetched: float = 0  # at most this many times the stored bytes of the used columns
     same_optimum: bool = True

@@ -91,6 +91,10 @@ def targets(case: Case, record: Record) -> str:
         (f"{case.fetched:g}x the used bytes", case.fetched, fetched),
     ]
     limits = [limit for limit in limits if limit[1]]
+    if case.passes is not None:
+        limits.append(
+            (f"passes at most {case.passes}", case.passes, ours.get("passes"))
+        )
     if case.reads is not None:
         limits.append((f"reads at most {case.reads}", case.reads, ours.get("reads")))
     return "; ".join(

@@ -28,8 +28,8 @@ def main(name: str, folder: Path, **options: Any) -> None:
     """Write a lake to FOLDER, and print the formula that it was drawn from.
 
     WORKLOAD is dense, wide, ols, insurance, severity, softmax, clicks, panel, path,
-    small, motor, experiment or movers; options change its settings. FOLDER/_truth.json
-    has the true coefficients.
+    small, motor, experiment, movers or movers_poisson; options change its settings.
+    FOLDER/_truth.json has the true coefficients.
     """
     changes = {option: value for option, value in options.items() if value is not None}
     workload = dataclasses.replace(WORKLOADS[name], **changes)

@@ -24,6 +24,7 @@ NAMED_LAKES: dict[str, Callable[[Workload], TrueModel]] = {
     "motor": Motor,
     "experiment": Experiment,
     "movers": Movers,
+    "movers_poisson": Movers,
 }
 # The settings that a named lake takes. The others describe random columns.
 NAMED_LAKE_SETTINGS = {

@@ -176,7 +176,8 @@ class Movers(TrueModel):
     """Wages of workers over ten years, in firms on a ring that few movers connect.
 
     There is a firm for each 20 workers. Both predictors are correlated with the effects,
-    so the slopes come out right only if those are absorbed.
+    so the slopes come out right only if those are absorbed. Under the Poisson family, the
+    response is a count.
     """
 
     YEARS, FIRST_YEAR, ROWS_PER_FIRM = 10, 2010, 200
@@ -212,9 +213,11 @@ class Movers(TrueModel):
         x0 = rng.normal(0.5 * ability + 0.1 * year)
         x1 = rng.normal(premium + 0.3 * x0)
         mean = ability + premium + self.year_effects[year]
+        mean = mean + self.SLOPES[0] * x0 + self.SLOPES[1] * x1
+        is_count = self.workload.family == "poisson"
         return pa.table(
             {
-                "y": rng.normal(mean + self.SLOPES[0] * x0 + self.SLOPES[1] * x1),
+                "y": rng.poisson(np.exp(mean)) if is_count else rng.normal(mean),
                 "x0": x0,
                 "x1": x1,
                 "worker": start // self.YEARS + worker,

@@ -133,6 +133,13 @@ class Workload:
 
 
 _DENSE = Workload("dense", "binomial", rows=5_000_000, numeric=50)
+_MOVERS = Workload(
+    "movers",
+    rows=5_000_000,
+    effect=0.4,
+    absorbed=True,
+    variables=Variables("y", ("x0", "x1"), ("worker", "firm", "year")),
+)
 _INSURANCE = Workload(
     "insurance",
     "poisson",
@@ -207,12 +214,7 @@ WORKLOADS = {
             variables=Variables("y", ("tenure",), ("arm", "country", "device", "day")),
             file_rows=1_000_000,
         ),
-        Workload(
-            "movers",
-            rows=5_000_000,
-            effect=0.4,
-            absorbed=True,
-            variables=Variables("y", ("x0", "x1"), ("worker", "firm", "year")),
-        ),
+        _MOVERS,
+        replace(_MOVERS, name="movers_poisson", family="poisson"),
     )
 }

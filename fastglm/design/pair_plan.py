@@ -19,7 +19,9 @@ class PairPlan(NamedTuple):
     """The pairs that are summed at `first`, and the `fullest` set that memory allows.
 
     A solver turns to the second if the first leaves it slow. Neither changes a result.
+    `budget` is the bytes that the fit may use.
     """
 
     first: PairRequest
     fullest: PairRequest
+    budget: float

@@ -119,7 +119,8 @@ class Elimination:
             self._dense_at = np.concatenate(
                 [at + np.arange(table.shape[1]) for at, table in tables]
             )
-            dense.append(np.hstack([table for _, table in tables]))
+            parts = [table for _, table in tables]  # the first is this object's own
+            dense.append(np.hstack(parts) if len(parts) > 1 else parts[0])
             for k in range(j):
                 dense[j] -= self._lower[j, k, :, None] * dense[k]
                 wide[j] -= sparse.diags_array(self._lower[j, k]) @ wide[k]

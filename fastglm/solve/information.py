@@ -20,8 +20,9 @@ _ELIMINATION_ERROR = 1e-9
 # Where they leave almost nothing, this share of the column stands in for what is left.
 # The remainder is then exact enough to show that the column is aliased.
 _ALMOST_NOTHING = 1e-8
-# Columns are solved together while they have this many entries, to bound the memory.
-_MOST_ENTRIES = 2_500_000
+# Columns are solved together while they have this many entries, or the budget has this
+# many bytes for each.
+_MOST_ENTRIES, _ENTRY_BYTES = 2_500_000, 128
 
 
 class Information(NamedTuple):
@@ -71,7 +72,7 @@ def information(
     design = products.design
     if products.size == design.width and (indices < design.leading).all():
         border = border or (yield from summed_border(products))
-        images = border["expected"].border()[:, indices].T.copy()
+        images = border["expected"].border().T[indices]
     elif border:
         images = yield from products.times(mixes)
     else:
@@ -80,7 +81,8 @@ def information(
         )
     own, matrix = images[order, indices], images[:, indices]
     equations = NormalEquations.among(products, border, effects)
-    batch = max(_MOST_ENTRIES // products.size, 1)
+    budget = design.pair_plan.budget if design.pair_plan else 0
+    batch = max(int(max(_MOST_ENTRIES, budget / _ENTRY_BYTES) // products.size), 1)
     for some in (slice(at, at + batch) for at in range(0, len(indices), batch)):
         done = partial(_is_eliminated, own[some])
         found = yield from equations.solve(images[some], done, least_eigenvalue)

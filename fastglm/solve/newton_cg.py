@@ -209,4 +209,6 @@ class NewtonCG(StepSolver):
             if excess.max() > 2 * _LONGEST_STEP:  # then the linear terms say little
                 rest = np.sign(rest) * np.log1p(np.abs(rest))
             delta[levels] = damped + rest
+        for name in ("expected", "graph", "elimination"):  # room for the next point's
+            point.sums.pop(name, None)
         return point.b + delta

@@ -1,7 +1,6 @@
 """Chooses the products whose pairs of levels are worth summing, and fit in memory."""
 
 from functools import reduce
-from itertools import combinations
 
 import numpy as np
 
@@ -22,6 +21,8 @@ _FEW_CELLS, _CELLS_PER_ROW = 2**16, 2
 # Pairs are summed from the start if so few are hashed, or so many for each level. More
 # suggest that the factors are well connected, and cost more than a few passes.
 FEW_PAIRS, _PAIRS_PER_LEVEL = 100_000, 5
+# Factors of so few levels are seldom weakly connected, so they alone must cost little.
+_FEW_LEVELS, _FEW_BYTES = 64, 2**27
 # Each two slots cost a sweep of the rows, so named terms join only up to this many.
 _MOST_SLOTS = 12
 
@@ -45,9 +46,7 @@ def plan_pairs(
     """Take products while their pairs fit: absorbed ones by size, and then named ones."""
     largest = largest_factor(design.absorbed)
     allowed = _BUDGET_SHARE * budget + _LEVEL_BYTES * design.width
-    most_cells = int(
-        max(min(_CELLS_PER_ROW * rows, allowed / _CELL_BYTES / 2), _FEW_CELLS)
-    )
+    most_cells = int(max(min(_CELLS_PER_ROW * rows, allowed / _CELL_BYTES), _FEW_CELLS))
     sparse = [p for p in design.products if not p.dense]
     chosen, used, hashed = list(largest), 0.0, 0.0
     for product in sorted(sparse, key=lambda p: (p not in design.absorbed, -p.size)):
@@ -71,12 +70,15 @@ def plan_pairs(
     # The estimates can be low, so a table is given up only well past its share.
     limits = most_cells, int(2 * allowed / _PAIR_BYTES)
     fullest = PairRequest(tuple(p.start for p in chosen), *limits)
-    several = any(a.factors != b.factors for a, b in combinations(chosen, 2))
-    has_all = len(chosen) == len(sparse)
-    few = hashed <= max(FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
-    if not several or (few and (has_all or hashed)):
-        return PairPlan(fullest, fullest)
-    return PairPlan(PairRequest(tuple(p.start for p in largest), *limits), fullest)
+    sizes = [product.size for product in chosen if product not in largest]
+    if max(sizes, default=0) <= _FEW_LEVELS:
+        is_worthwhile = used <= _FEW_BYTES
+    else:
+        is_worthwhile = hashed <= max(FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
+    if not sizes or (is_worthwhile and (hashed or len(chosen) == len(sparse))):
+        return PairPlan(fullest, fullest, budget)
+    alone = PairRequest(tuple(p.start for p in largest), *limits)
+    return PairPlan(alone, fullest, budget)
 
 
 def _slots(product: Product) -> int:

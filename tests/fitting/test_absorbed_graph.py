@@ -19,18 +19,23 @@ from fastglm.solve import (
 )
 
 ITERATED = {(reduced_system, "MOST_DENSE"): 0, (elimination, "_MOST_DENSE"): 0}
-LATE = {(pair_planning, "FEW_PAIRS"): -1, (pair_planning, "_PAIRS_PER_LEVEL"): -1}
+LATE = {(pair_planning, "_FEW_BYTES"): -1}
 HASHED = {(pair_planning, "_FEW_CELLS"): 0, (pair_planning, "_CELLS_PER_ROW"): 0}
 ROUTES = {
     "dense": {},
     "hashed": HASHED,
     "iterated": ITERATED,
     "in two steps": ITERATED
-    | {(reduced_system, "_FEW_PRODUCTS"): 0, (reduced_system, "_PRODUCTS_PER_ENTRY"): 0},
-    "factorised": ITERATED | {(reduced_system.SchurComplement, "is_worth_factorising"): 1},
+    | {
+        (reduced_system, "_FEW_PRODUCTS"): 0,
+        (reduced_system, "_PRODUCTS_PER_ENTRY"): 0,
+    },
+    "factorised": ITERATED
+    | {(reduced_system.SchurComplement, "is_worth_factorising"): 1},
     "pairs once slow": LATE | {(normal_equations, "MOST_PASSES_WITHOUT_PAIRS"): 2},
     "no pairs": LATE | {(normal_equations, "MOST_PASSES_WITHOUT_PAIRS"): 10**6},
-    "a slope at a time": LATE | {(information, "_MOST_ENTRIES"): 1},
+    "a slope at a time": LATE
+    | {(information, "_MOST_ENTRIES"): 1, (information, "_ENTRY_BYTES"): np.inf},
     "pairs given up": HASHED
     | {
         (pair_planning, "_distinct"): lambda *_: 0,
@@ -89,7 +94,9 @@ def test_every_route_gives_the_fit_with_dummies(route, seed, family, trends):
             patch.setattr(owner, name, value)
         model = fastglm.fit(formula, data, family=family, weights="w")
     errors = np.sqrt(expected.normalized_cov_params.to_numpy().diagonal()[:5])
-    assert np.abs(model.coef.to_numpy() - expected.params[:5]).max() < 1e-4 * errors.min()
+    assert (
+        np.abs(model.coef.to_numpy() - expected.params[:5]).max() < 1e-4 * errors.min()
+    )
     unscaled = model.table().iloc[:, 1] / np.sqrt(model.dispersion)
     np.testing.assert_allclose(unscaled, errors, rtol=1e-3)
     np.testing.assert_allclose(model.predict(data), expected.fittedvalues, rtol=1e-4)

@@ -105,6 +105,7 @@ KINDS = {
     "instruments": _kind("y ~ g | z + z:flag ~ C(k) + poly(x, 2)", cov="HC1"),
     "instruments_absorbed": _kind("y ~ x | firm | z ~ qcut(cost, 3)"),
     "second_factor": _kind("y ~ i(firm, C(ratio), ref=[0, 1], ref2=np.inf)"),
+    "absorbed_slopes": _kind("y ~ x | firm[year, z] + g[[z]]", cluster="firm"),
     "absorbed_limits": _kind("none ~ x | firm + g", "poisson"),
     "ridge": _kind("y ~ x + g", penalty=fastglm.Ridge(0.1, free=["x"])),
     "elastic_net": _kind(
