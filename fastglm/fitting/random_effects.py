@@ -12,6 +12,7 @@ from fastglm.fitting.model_frame import ModelFrame
 from fastglm.fitting.pilot import fit_pilot
 from fastglm.fitting.problem import Problem
 from fastglm.fitting.smoothing import Smoothed, first_penalty, smoothed
+from fastglm.kernels.bordered import BorderedMatrix
 from fastglm.passes.bordered import tabled_columns
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job
@@ -101,10 +102,15 @@ def with_random_effects(
     )
     positions = objective.spread(np.arange(len(penalty))).astype(np.intp)
     precisions = np.array([found.parameters[e.name] for e in design.formula.random])
-    posterior, variances = random_posterior(design, positions, fit, precisions)
+    inverse = problem.equalities.given(fit.inverse, objective.free[hessian.others])
+    posterior, variances = random_posterior(
+        design, positions, fit.elimination, inverse, precisions
+    )
     edf = found.edf + float((1 - penalty * variances)[hessian.levels].sum())
     missed = np.zeros(len(penalty))
-    missed[hessian.others] = _squared_through_levels(fit, posterior, penalty)
+    missed[hessian.others] = _squared_through_levels(
+        hessian, inverse, posterior, penalty
+    )
     fitted = tuple(
         replace(own, test_df=own.test_df - missed[positions[own.columns]].sum())
         for own in found.smooths
@@ -140,10 +146,12 @@ def _without_levels(
 
 
 def _squared_through_levels(
-    fit: BorderedFit, posterior: RandomPosterior, penalty: np.ndarray
+    hessian: BorderedMatrix,
+    inverse: np.ndarray,
+    posterior: RandomPosterior,
+    penalty: np.ndarray,
 ) -> np.ndarray:
     """What the levels add to the others' diagonal of `F²`, where `F = (H + S)⁻¹H`."""
-    hessian = fit.elimination.hessian
     ridge = np.eye(len(hessian.blocks))[..., None] * penalty[hessian.levels]
-    spread = fit.inverse @ posterior.regressions.sandwich(ridge)
-    return (spread * fit.inverse).sum(axis=1) * penalty[hessian.others]
+    spread = inverse @ posterior.regressions.sandwich(ridge)
+    return (spread * inverse).sum(axis=1) * penalty[hessian.others]

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastglm.design.matrix import Design
 from fastglm.kernels.bordered import Border, block_product
-from fastglm.solve.bordered import BorderedFit
+from fastglm.solve.bordered import EliminatedLevels
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +60,21 @@ class RandomPosterior:
 def random_posterior(
     design: Design,
     positions: np.ndarray,
-    fit: BorderedFit,
+    elimination: EliminatedLevels,
+    inverse: np.ndarray,
     precisions: np.ndarray,
 ) -> tuple[RandomPosterior, np.ndarray]:
     """The posterior at a dispersion of 1, and the diagonal of `(H + S)⁻¹`.
 
-    `positions` has each column's place among the free parameters. `precisions` has each
-    effect's smoothing parameter, which is infinite where its variance is zero. A level's
-    credibility is Bühlmann's: its information over the sum of that and the precision.
+    `positions` has each column's place among the free parameters, and `inverse` is the
+    covariance of those that are not eliminated. `precisions` has each effect's smoothing
+    parameter, which is infinite where its variance is zero. A level's credibility is
+    Bühlmann's: its information over the sum of that and the precision.
     """
-    hessian, conditional = fit.elimination.hessian, fit.elimination.inverse
+    hessian, conditional = elimination.hessian, elimination.inverse
     regressions = hessian.border.mixed(conditional)
-    by_level = conditional.diagonal().T + regressions.quadratic_forms(fit.inverse)
-    diagonal = hessian.joined(fit.inverse.diagonal(), by_level)
+    by_level = conditional.diagonal().T + regressions.quadratic_forms(inverse)
+    diagonal = hessian.joined(inverse.diagonal(), by_level)
     information, errors, credibility = hessian.diagonal(), [], []
     for effect, precision in zip(design.random, precisions, strict=True):
         own = positions[effect.span]
