@@ -8,7 +8,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastglm.design.terms import OFFSET, Expansion, Token, is_name, span, split_random
+from fastglm.design.terms import (
+    OFFSET,
+    Bracket,
+    Expansion,
+    Token,
+    is_name,
+    span,
+    split_random,
+)
 from fastglm.design.transforms import SMOOTHS, Variable, function_name, variable
 from fastglm.errors import FormulaError
 from fastglm.expressions import Call, Column, Expr, columns, unparse
@@ -412,13 +420,11 @@ def _key(run: Sequence[Token], text: str) -> Key:
     return Key(name, tuple(dict.fromkeys(part.expr for part in parts)))
 
 
-def _random_effects(
-    runs: Sequence[Sequence[Token]], text: str
-) -> tuple[RandomEffect, ...]:
+def _random_effects(brackets: Sequence[Bracket], text: str) -> tuple[RandomEffect, ...]:
     """The distinct effects of some terms such as ``1 | g``, which have lme4's grammar."""
     groups: dict[frozenset[Expr], Key] = {}
-    effects = []
-    for run in runs:
+    effects: list[RandomEffect] = []
+    for run, is_subtracted in brackets:
         independent = len(_split(run, "||")) > 1
         sides = _split(run, "||" if independent else "|")
         if len(sides) != 2 or not all(sides):
@@ -431,9 +437,17 @@ def _random_effects(
                 f"({left} | {right}) asks for correlated effects, which are not "
                 f"available; for independent ones, write ({left} || {right})",
             )
-        for key in _nested_groups(sides[1], text):
-            group = groups.setdefault(frozenset(key.parts), key)
-            effects += [RandomEffect(group, slope) for slope in slopes]
+        own = [
+            RandomEffect(groups.setdefault(frozenset(key.parts), key), slope)
+            for key in _nested_groups(sides[1], text)
+            for slope in slopes
+        ]
+        if not is_subtracted:
+            effects += own
+        elif set(own).isdisjoint(effects):
+            raise unreadable(text, f"there is no ({span(run)}) to subtract")
+        else:
+            effects = [effect for effect in effects if effect not in own]
     return tuple(dict.fromkeys(effects))
 
 

@@ -7,7 +7,7 @@ terms and cannot be stopped before an expansion explodes, so the tests compare w
 import ast
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from fastglm.design.transforms import Variable, function_name, variable
 from fastglm.errors import FormulaError, suggestion
@@ -42,11 +42,18 @@ def span(tokens: Sequence[Token]) -> str:
     return tokens[0].string[tokens[0].start() : tokens[-1].end()] if tokens else ""
 
 
-def split_random(run: Sequence[Token]) -> tuple[list[Token], list[Sequence[Token]]]:
-    """The tokens without the added terms such as ``(1 | g)``, and the inside of each."""
+class Bracket(NamedTuple):
+    """What stands inside the brackets of a random effect, and whether it is subtracted."""
+
+    inside: Sequence[Token]
+    is_subtracted: bool
+
+
+def split_random(run: Sequence[Token]) -> tuple[list[Token], list[Bracket]]:
+    """The tokens without whole terms such as ``(1 | g)``, and each of those terms."""
     words = [*(token[0] for token in run), ""]
     kept: list[Token] = []
-    random: list[Sequence[Token]] = []
+    random: list[Bracket] = []
     depth, start, has_bar = 0, 0, False
     for at, word in enumerate(words[:-1]):
         if not depth:
@@ -54,9 +61,9 @@ def split_random(run: Sequence[Token]) -> tuple[list[Token], list[Sequence[Token
         depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
         has_bar |= depth == 1 and word in BARS
         kept.append(run[at])
-        is_added = words[start] == "(" and words[start - 1] in ("+", "")
-        if has_bar and not depth and is_added and words[at + 1] in ("+", "-", ""):
-            random.append(run[start + 1 : at])
+        is_whole = {words[start - 1], words[at + 1]} <= {"+", "-", ""}
+        if has_bar and not depth and is_whole and words[start] == "(":
+            random.append(Bracket(run[start + 1 : at], words[start - 1] == "-"))
             del kept[max(len(kept) - (at - start + 2), 0) :]  # with the sign before it
     return kept, random
 

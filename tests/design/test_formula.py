@@ -149,7 +149,7 @@ REFUSED = {
     "y ~ g:offset(x)": "interaction",
     "y ~ g - offset(x)": "offset(-x)",
     "y ~ x * (1 | g)": "added on its own",
-    "y ~ x - (1 | g)": "added on its own",
+    "y ~ x - (1 | g)": "no (1 | g) to subtract",
     "y ~ (x | g)": "(x || g)",
     "y ~ (0 + bs(x) | g)": "one number",
     "y ~ (0 | g)": "one number",

@@ -11,6 +11,7 @@ from fastglm.design.formula import parse_formula
         ("y ~ (1|g) + (1|h) - 1", [], False, ["g", "h"]),
         ("y ~ 0 + (a + b):c + (x - 1 | g)", ["a:c", "b:c"], False, ["x | g"]),
         ("y ~ (1 + log(x) || g)", [], True, ["g", "log(x) | g"]),
+        ("y ~ (1 + x || g) + z - (1 | g)", ["z"], True, ["x | g"]),
         ("y ~ (1 | a/b/c)", [], True, ["a", "a^b", "a^b^c"]),
         ("y ~ (1 | a:b) + (1 | b^a) + (0 + x | b:a)", [], True, ["a^b", "x | a^b"]),
         ("y ~ (1 | year(day)) + (1 | `a b`)", [], True, ["year(day)", "a b"]),

@@ -227,17 +227,15 @@ def test_a_saved_model_keeps_its_tables_and_intervals(sums, tmp_path):
     assert terms.sum(axis=1).to_numpy() == pytest.approx(model.predict(data, "link"))
 
 
-@pytest.mark.filterwarnings("ignore:.*bound")
 @pytest.mark.parametrize(
     "held", [{"fixed": {"x": 0.1}}, {"bounds": {"x": (None, 0.1)}}]
 )
-def test_a_coefficient_that_is_held_acts_as_an_offset(held):
+def test_errors_take_a_coefficient_that_is_held_as_known(held):
     data = rows(1)
-    model = fastglm.fit("y ~ x + (1 | g) + (1 | h)", data, **held)
-    offset = fastglm.fit("y ~ offset(0.1 * x) + (1 | g) + (1 | h)", data)
-    assert model.df_resid == pytest.approx(offset.df_resid)
-    pd.testing.assert_frame_equal(model.random_effects["g"], offset.random_effects["g"])
-    pd.testing.assert_frame_equal(*(m.predict_interval(data) for m in (model, offset)))
+    model = fastglm.fit(FORMULA, data, **held)
+    _, covariance = posterior(model, data, np.ones(len(data)))
+    given_x = covariance.diagonal() - covariance[1] ** 2 / covariance[1, 1]
+    assert every(model, "std_error")[2:] == pytest.approx(np.sqrt(given_x[2:]))
 
 
 def test_repeated_rows_are_frequency_weights():
