@@ -26,10 +26,12 @@ nav:
       - clusters.md
   - Using a model:
       - evaluation.md
+      - comparing.md
       - deploying.md
       - scikit-learn.md
   - Worked examples:
       - pricing.md
+      - nightly-jobs.md
       - ab-test.md
   - Reference:
       - command-line.md

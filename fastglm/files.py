@@ -12,13 +12,16 @@ from typing import Any, Literal
 
 from fastglm.errors import ArgumentError, DataError
 
-FileKind = Literal["model", "checkpoint", "report", "workbook"]
+FileKind = Literal["model", "checkpoint", "report", "workbook", "chart"]
 
+# The creator in an SVG file's metadata.
+CHART_MARK = "fastglm chart"
 # How each kind of file starts. A model is known even if its JSON was reformatted.
 _STARTS: dict[FileKind, bytes] = {
     "model": rb'\s*\{.*"format":\s*"fastglm\.models?"',
     "checkpoint": rb'\{"format":\s*"fastglm-checkpoint"',
     "report": rb"\s*<!DOCTYPE html>.*default-src 'none'; img-src data:; style-src",
+    "chart": rb"<\?xml.*<dc:title>" + CHART_MARK.encode(),
     "workbook": rb"PK\x03\x04",
 }
 _START_BYTES = 4_096

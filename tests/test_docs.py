@@ -34,7 +34,23 @@ rows = pd.DataFrame({
 Path("lake").mkdir()
 rows.to_parquet("lake/policies", partition_cols=["year"])
 rows.drop(columns="claims").to_parquet("lake/quotes", partition_cols=["year"])
-"""
+""",
+    "nightly-jobs.md": """
+from pathlib import Path
+import numpy as np, pandas as pd
+rng = np.random.default_rng(0)
+rows = pd.DataFrame({
+    "id": range(2000),
+    "region": rng.choice(["east", "west"], 2000),
+    "age": rng.integers(18, 80, 2000),
+    "fuel": rng.choice(["diesel", "petrol"], 2000),
+    "years": rng.uniform(0.5, 1, 2000),
+})
+rows["claims"] = rng.poisson(rows.years * 20 / rows.age)
+Path("lake").mkdir()
+rows.to_parquet("lake/policies", partition_cols=["region"])
+rows.drop(columns="claims").to_parquet("lake/quotes", partition_cols=["region"])
+""",
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import fastglm
-from fastglm.cli import constraints, options, printing, refining
+from fastglm.cli import constraints, exploring, options, printing, refining
 from fastglm.files import check_output
 
 
@@ -166,6 +166,7 @@ def evaluate(model: str, group: tuple[str, ...], as_json: bool, **given: Any) ->
 @options.model
 @options.data
 @click.option("--out", metavar="FILE", required=True, help="The HTML file.")
+@click.option("--title", default="Model report", show_default=True, help="Its heading.")
 @options.by
 @options.unseen
 @options.reading
@@ -250,5 +251,5 @@ def count(**given: Any) -> None:
         click.echo(data.count(**given))
 
 
-for command in refining.COMMANDS:
+for command in (*refining.COMMANDS, *exploring.COMMANDS):
     program.add_command(command)

@@ -37,9 +37,10 @@ group = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 by = click.option(
     "--by",
-    metavar="COLUMN",
+    metavar="KEY",
     multiple=True,
-    help="Compare actual with expected by this column. Repeat it for more.",
+    help="Compare actual with expected by a column, an expression, cut() or a:b. "
+    "Repeat it for more.",
 )
 unseen = click.option(
     "--unseen",

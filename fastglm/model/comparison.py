@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from fastglm.errors import ArgumentError, suggestion
+from fastglm.expressions import unparse
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.checking.common_rows import Pair, by_ratio, measure_together
 from fastglm.model.checking.evaluation import LIFT_GROUPS
+from fastglm.model.checking.keys import spelled
 from fastglm.model.checking.side_by_side import Row, SideBySide, estimate_cells, number
 from fastglm.model.model import Model
 
@@ -70,7 +72,7 @@ def _facts(model: Model) -> dict[str, str]:
     facts |= {
         "Response": ", ".join(variable.name for variable in formula.response),
         "Family": f"{model.family} ({model.family.link})",
-        "Offset": " + ".join(offset.name for offset in formula.offsets),
+        "Offset": " + ".join(unparse(offset.expr) for offset in formula.offsets),
         "Weights": ", ".join(v.name for v in (inputs.weights, inputs.frequencies) if v),
         "Penalty": str(state.penalty or ""),
         "Standard errors": _covariance(model),
@@ -169,7 +171,7 @@ class Comparison:
         blocks.append(_measure_rows(self.measures, _MEASURES, digits))
         if self._metrics is not None:
             blocks.append(_measure_rows(self._metrics, _METRICS, digits + 1))
-        return SideBySide(["", *map(_label, self._models)], blocks)
+        return SideBySide(["", *(spelled(name, ", ") for name in self._models)], blocks)
 
     def _pair(self, first: Any, second: Any) -> Pair:
         names = list(self._models)
@@ -217,13 +219,9 @@ class Comparison:
     def plot_double_lift(self, first: Any = None, second: Any = None) -> "Figure":
         """`double_lift` as a chart. The better model follows the observed rate."""
         i, j = self._pair(first, second)
-        names = [_label(self._names[at]) for at in (i, j)]
+        names = [spelled(self._names[at], ", ") for at in (i, j)]
         table = self.double_lift(first, second)
         return plots.double_lift(table, names, self._by_ratio(i, j))
-
-
-def _label(name: Any) -> str:
-    return ", ".join(map(_label, name)) if isinstance(name, tuple) else str(name)
 
 
 def _rows(columns: Sequence[Mapping[str, str]], lacking: str) -> list[Row]:
@@ -235,13 +233,13 @@ def _rows(columns: Sequence[Mapping[str, str]], lacking: str) -> list[Row]:
 def _measure_rows(
     table: pd.DataFrame, labels: Mapping[str, str | None], digits: int
 ) -> list[Row]:
-    def spelled(name: str, value: float) -> str:
+    def cell(name: str, value: float) -> str:
         if name in ("nobs", "rows"):
             return f"{value:,.15g}"
         return number(value, 1 if name in _TOTALS else digits)
 
     return [
-        [label, *(spelled(name, value) for value in table.loc[name])]
+        [label, *(cell(name, value) for value in table.loc[name])]
         for name, label in labels.items()
         if label and name in table.index and table.loc[name].notna().any()
     ]

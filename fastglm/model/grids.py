@@ -160,4 +160,5 @@ def undetermined(
 ) -> np.ndarray:
     """The rows that the fit says nothing about, whatever the other terms' values."""
     directions = moved_columns(state)[0][confined_directions(state, products)]
-    return (np.abs(matrix @ directions.T + directions[:, 0]) > 1).any(axis=1)
+    moves = matrix @ directions.T + directions[:, 0]
+    return np.abs(moves).max(axis=1, initial=0) > 1

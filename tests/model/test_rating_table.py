@@ -77,7 +77,7 @@ def test_intervals_are_those_of_the_ratio_to_the_base_row(d):
 
 def test_a_number_with_many_values_takes_a_grid(d):
     model = fastglm.fit("y ~ log(x) + g", d, family="poisson")
-    with pytest.raises(fastglm.Error, match="grid={'x'"):
+    with pytest.raises(fastglm.Error, match="list for x.*grid="):
         model.rating_table()
     rows = d.assign(x=d.x.round())
     rating = model.rating_table(grid={"x": [1.0, 2.0, 3.0]})

@@ -61,3 +61,28 @@ def test_without_data_factors_and_splines_are_drawn(d):
     np.testing.assert_allclose(axis.lines[-1].get_xdata(), truth.relativity)
     ends = np.array(axis.collections[0].get_segments())[:, :, 0]
     np.testing.assert_allclose(ends, truth[["lower", "upper"]])
+
+
+def test_an_interaction_is_drawn_with_its_main_effects_and_they_never_alone(d):
+    d["z"] = np.random.default_rng(1).normal(size=len(d))
+    model = fastglm.fit("y ~ cr(x, df=3) * C(k) + g", d, family="poisson")
+    figures = model.plot_effects(d)
+    assert list(figures) == ["g", "x:C(k)"]
+    ratios = [
+        model.predict(pd.DataFrame({"x": line.get_xdata(), "k": k, "g": "a"}))
+        / line.get_ydata()
+        for k, line in enumerate(figures["x:C(k)"].axes[0].lines[1:])
+    ]
+    np.testing.assert_allclose(ratios, np.full((3, 161), ratios[0][0]))
+    surface = fastglm.fit("y ~ cr(x, df=3) * cr(z, df=3)", d, family="poisson")
+    assert list(surface.plot_effects(d)) == list(surface.plot_effects()) == ["x:z"]
+
+
+def test_the_report_has_its_title_data_and_filter(d, tmp_path):
+    d.to_parquet(tmp_path / "rows.parquet")
+    data = fastglm.dataset(tmp_path / "rows.parquet", where="x < 2.5")
+    model = fastglm.fit("y ~ x + (1 | k)", data, family="poisson")
+    model.report(data, tmp_path / "r.html", by=[("k", "g")], title="A <b> test")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    for text in ("<h1>A &lt;b&gt; test", "rows.parquet", "x &lt; 2.5", "Table by k:g"):
+        assert text in page

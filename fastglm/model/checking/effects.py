@@ -330,8 +330,16 @@ def surfaces(state: State, profiles: Mapping[Expr, Bins]) -> Iterator[Surface]:
         )
         matrix = matrix[smooth.columns - product.start] - smooth.means[:, None]
         found = _combined(state, smooth.columns, matrix)
-        maps = (values.reshape(GRID, GRID).T for values in found)
-        yield Surface(smooth.name, (labels[0], labels[1]), *grids[:2], *maps, note)
+        estimates, reach = (values.reshape(GRID, GRID).T for values in found)
+        yield Surface(
+            smooth.name,
+            (labels[0], labels[1]),
+            grids[0],
+            grids[1],
+            estimates,
+            reach,
+            note,
+        )
 
 
 def main_effects(

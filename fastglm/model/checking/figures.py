@@ -1,6 +1,7 @@
 """What every matplotlib figure shares: its frame, labels and bars of exposure."""
 
 import math
+import re
 from collections.abc import Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -157,7 +158,7 @@ def across(
             "rotation_mode": "anchor",
         }
         axis.set_xticks(shown, names, **({} if fits else slant))
-    axis.grid(axis="x", visible=False)
+    axis.grid(visible=False)
     if exposure is not None:
         bars = axis.twinx()
         if len(at) > _MOST_BARS:
@@ -179,7 +180,12 @@ def across(
 def _tick(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return str(value).removesuffix(" 00:00:00")
+    if ends := re.fullmatch(r"\[(-?\d*\.\d+), (-?\d*\.?\d+)\]", str(value)):
+        # A band needs its many digits only to be told from its neighbours in a table.
+        low, high = (f"{float(f'{float(end):.3g}'):.15g}" for end in ends.groups())
+        if low != high:
+            return f"{low} to {high}"
+    return str(value).replace(" 00:00:00", "")
 
 
 def focus(low: np.ndarray, high: np.ndarray, room_below: float = 0.0) -> Any:

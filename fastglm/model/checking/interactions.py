@@ -72,10 +72,13 @@ def _axes(design: Design) -> list[tuple[Product, tuple[Axis, ...]]]:
         used = [Column(name) for name in columns(design.factors[at].variable.expr)]
         return used[0] if len(used) == 1 and used[0] in drawn else at
 
-    return [
-        (product, tuple(dict.fromkeys([*own, *map(factor_axis, product.factors)])))
-        for product, own in zip(products, numbers)
-    ]
+    found = []
+    for product, own in zip(products, numbers):
+        factors = list(map(factor_axis, product.factors))
+        is_factor_first = product.piece[0][0].name in design.layout.factor_rows
+        axes = [*factors, *own] if is_factor_first else [*own, *factors]
+        found.append((product, tuple(dict.fromkeys(axes))))
+    return found
 
 
 class Interaction(NamedTuple):
@@ -195,18 +198,22 @@ def _pictures(
     for axis, most in ((across, MOST_LEVELS), (down, MOST_CLASSES)):
         scale = scales[axis]
         if scales[down].names is None:
-            ends = scale.values[[0, -1]]
-            scales[axis] = scale._replace(values=np.linspace(*ends, GRID))
+            low, high = scale.values[[0, -1]]
+            scales[axis] = scale._replace(values=np.linspace(low, high, GRID))
         elif len(scale.names or ()) > most:
             scales[axis] = scale.largest(most)
             notes.append(f"the {most} largest levels of {scale.label}")
     with np.errstate(all="ignore"):
         estimates, reach = _on_grid(state, found.products, scales, across, down)
     x, y, note = scales[across], scales[down], "; ".join(notes)
-    for of, *values in zip(state.predictor_names[:MOST_CLASSES], estimates, reach):
+    for of, values, widths in zip(
+        state.predictor_names[:MOST_CLASSES], estimates, reach
+    ):
         own = name if of is None else f"{name}, class {of}"
         if y.names is None:
-            yield Surface(own, (x.label, y.label), x.values, y.values, *values, note)
+            yield Surface(
+                own, (x.label, y.label), x.values, y.values, values, widths, note
+            )
             continue
         yield Effect(
             own,
@@ -215,7 +222,8 @@ def _pictures(
                 f"{y.label} = {level}" if len(y.label) < 9 else level
                 for level in y.names
             ],
-            *values,
+            values,
+            widths,
             x.exposure,
             False,
             x.edges,

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _RATE = "Response per unit of exposure"
 # A table by several columns has at most this many panels, those with the most exposure.
 MOST_PANELS = 6
-# A group with under this share of the usual group's exposure may lie off the plot.
+# A group with under this share of the usual group's exposure is faint, and may lie off the plot.
 _THIN = 0.1
 
 
@@ -111,6 +111,11 @@ def _limit_rates(axis: "Axes", limits: Any, rates: np.ndarray) -> None:
         )
 
 
+def _is_thin(table: pd.DataFrame) -> pd.Series:
+    exposure = table["exposure"]
+    return exposure < _THIN * (exposure**2).sum() / exposure.sum()
+
+
 def _along(axis: "Axes", parts: Sequence[pd.DataFrame], ordered: bool) -> list[Any]:
     """Draw each class's groups across a plot, and return its observed and fitted series."""
     names, lines = list(parts[0].index), []
@@ -122,8 +127,9 @@ def _along(axis: "Axes", parts: Sequence[pd.DataFrame], ordered: bool) -> list[A
     for part, colour in zip(parts, COLOURS):
         series = []
         if "observed" in part:
+            alpha: Any = np.where(_is_thin(part), 0.1, 0.4)
             axis.vlines(
-                x, part["lower"], part["upper"], colour, alpha=0.35, linewidth=1
+                x, part["lower"], part["upper"], colour, alpha=alpha, linewidth=1
             )
             series += axis.plot(x, part["observed"], "o", color=colour, markersize=size)
         if "predicted" in part:
@@ -143,11 +149,7 @@ def _focus_on_rates(axis: "Axes", table: pd.DataFrame) -> None:
     if "observed" not in table:
         axis.set_yticks([])
         return
-    exposure = table["exposure"]
-    usual = (exposure**2).sum() / exposure.sum()
-    rates = table.loc[
-        exposure >= _THIN * usual, ["observed", "lower", "upper"]
-    ].to_numpy()
+    rates = table.loc[~_is_thin(table), ["observed", "lower", "upper"]].to_numpy()
     limits = focus(rates, table.get("predicted", rates), 0.35)
     _limit_rates(axis, limits, table["observed"].to_numpy())
     axis.set_ylabel(_RATE)

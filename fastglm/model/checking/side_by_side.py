@@ -96,7 +96,7 @@ class SideBySide(NamedTuple):
                 name, separator, cells = line.partition(" & ")
                 if at == 0:
                     cells = re.sub(r"\*+", r"$^{\g<0>}$", cells)
-                    cells = re.sub(r"(?<!e)-", "$-$", cells)
+                cells = re.sub(r"(?<!\S)-(?=\d)", "$-$", cells)
                 # The end of the row above would take these as its options.
                 body.append(re.sub(r"^\s*(?=[\[*])", " {}", name) + separator + cells)
         legend = re.sub(r"(\*+) (p < [\d.]+\d)", r"$^{\1}\2$", LEGEND)

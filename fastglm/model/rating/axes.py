@@ -71,7 +71,9 @@ class Axes:
                 )
         self.given = {known[n]: self._checked(known[n], x) for n, x in grid.items()}
         found = {Column(name): self._values(Column(name)) for name in names}
-        self._listed = {key: own for key, own in found.items() if own}
+        self._listed: dict[Expr, Listing] = {
+            key: own for key, own in found.items() if own
+        }
 
     def _checked(self, key: Expr, given: Any) -> Listing:
         name, points = key_name(key), None
@@ -156,8 +158,8 @@ class Axes:
         names = [name for name in columns(key) if Column(name) not in self._listed]
         raise ArgumentError(
             f"A rating table needs the values to list for {' and '.join(names)}. The "
-            f"model keeps those of a number with at most {FEW_VALUES:,}. Give them as "
-            f"in grid={{{names[0]!r}: [...]}}."
+            f"model keeps those of a number with at most {FEW_VALUES:,}. Give the others "
+            "with grid=."
         )
 
     def rows(self, keys: Sequence[Expr]) -> dict[Expr, Listing]:
