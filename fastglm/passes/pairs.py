@@ -182,7 +182,7 @@ def take_pairs(sums: Sums) -> list[PairBlock | None]:
     return [
         None
         if isinstance(table, HashedPairSums) and table.abandoned
-        else PairBlock(*table.starts, table.matrix())
+        else PairBlock(table.starts[0], table.starts[1], table.matrix())
         for table in tables
     ]
 

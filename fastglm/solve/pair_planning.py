@@ -20,7 +20,9 @@ _CELL_BYTES, _PAIR_BYTES = 24, 72
 _FEW_CELLS, _CELLS_PER_ROW = 2**16, 2
 # Pairs are summed from the start if so few are hashed, or so many for each level. More
 # suggest that the factors are well connected, and cost more than a few passes.
-FEW_PAIRS, _PAIRS_PER_LEVEL = 100_000, 5
+_FEW_PAIRS, _PAIRS_PER_LEVEL = 100_000, 5
+# Least squares sums them only once, so it can afford this many, or one for so many rows.
+_FEW_PAIRS_ONCE, _ROWS_PER_PAIR_ONCE = 1_000_000, 2
 # Factors of so few levels are seldom weakly connected, so they alone must cost little.
 _FEW_LEVELS, _FEW_BYTES = 64, 2**27
 # Each two slots cost a sweep of the rows, so named terms join only up to this many.
@@ -70,15 +72,27 @@ def plan_pairs(
     # The estimates can be low, so a table is given up only well past its share.
     limits = most_cells, int(2 * allowed / _PAIR_BYTES)
     fullest = PairRequest(tuple(p.start for p in chosen), *limits)
-    sizes = [product.size for product in chosen if product not in largest]
-    if max(sizes, default=0) <= _FEW_LEVELS:
-        is_worthwhile = used <= _FEW_BYTES
-    else:
-        is_worthwhile = hashed <= max(FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
-    if not sizes or (is_worthwhile and (hashed or len(chosen) == len(sparse))):
+    others = [product for product in chosen if product not in largest]
+    is_whole = len(chosen) == len(sparse)
+    if not others or (
+        (is_whole or hashed) and _pays(design, others, used, hashed, rows)
+    ):
         return PairPlan(fullest, fullest, budget)
     alone = PairRequest(tuple(p.start for p in largest), *limits)
     return PairPlan(alone, fullest, budget)
+
+
+def _pays(
+    design: Design, others: list[Product], used: float, hashed: float, rows: float
+) -> bool:
+    """Whether to sum pairs from the start, which take `used` bytes, `hashed` of them by key."""
+    if all(product.size <= _FEW_LEVELS for product in others):
+        return used <= _FEW_BYTES
+    most = max(_FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
+    family = design.layout.inputs.family
+    if family and family.quadratic:
+        most = max(most, _FEW_PAIRS_ONCE, rows / _ROWS_PER_PAIR_ONCE)
+    return hashed <= most
 
 
 def _slots(product: Product) -> int:
