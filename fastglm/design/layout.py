@@ -31,6 +31,7 @@ from fastglm.sources import column_names
 
 BINNED = ("cut", "qcut")
 CURVES = ("bs", "cr", "poly", "scale", "center", *SMOOTHS)
+# The transform of a factor that a key gives: an absorbed effect, or a random one's group.
 ABSORBED = "absorbed"
 MOST_KEYS = 5
 

@@ -58,9 +58,9 @@ def open_frame(
     absorbed = sum(effect.size for effect in (*design.absorbed, *design.eliminated))
     references = sum(bool(product.factors) for product in design.products)
     _check_size((design.width - references - absorbed) * predictors, most)
-    size = design.width * predictors
+    size = design.eliminated[0].start if design.random else design.width * predictors
     if (size >= _SEVERAL_BLAS_THREADS or not frame.complete) and (
-        size < _WORTH_BLAS_THREADS or absorbed or penalty
+        size < _WORTH_BLAS_THREADS or design.absorbed or penalty
     ):
         engine.cleanup.enter_context(one_blas_thread())
     frame.rows.count.most = options.max_passes
