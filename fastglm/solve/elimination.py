@@ -7,7 +7,6 @@ as `B`. With `E = R⁻ᵀB`, what is left of their matrix `C` is the Schur compl
 """
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +18,7 @@ from fastglm.solve.conjugate_gradients import Iterate
 from fastglm.solve.pair_planning import largest_factor
 from fastglm.solve.reduced_system import (
     EXPLAINED,
+    DenseColumns,
     ReducedSystem,
     SchurComplement,
     reciprocals,
@@ -85,7 +85,7 @@ class Elimination:
         whole = self._whole(diagonal, border[self._rest], between)
         sizes = [span.stop - span.start for span in others]
         self._schur = SchurComplement(
-            whole, self._dense, self._dense_at, self._sparse, [design.leading, *sizes]
+            whole, self._dense, self._sparse, [design.leading, *sizes]
         )
 
     def _own(self, values: np.ndarray) -> np.ndarray:
@@ -101,33 +101,32 @@ class Elimination:
         from scipy import sparse
 
         levels, left = self._scales.shape[1], len(self._rest)
-        dense, wide = [], []
+        dense: list[list[np.ndarray]] = []
+        wide = []
         for j, blocks in enumerate(crossing):
-            narrow = defaultdict(list)
+            tables, places = [], []
             wide.append(sparse.csr_array((levels, left)))
             for _, column, matrix in blocks:
                 place = self._place(column)
                 if isinstance(matrix, np.ndarray) and (
                     column == 0 or matrix.shape[1] <= _MOST_DENSE
                 ):
-                    narrow[place].append(matrix)
+                    tables.append(matrix)
+                    places.append(place + np.arange(matrix.shape[1]))
                 else:
                     part = sparse.csr_array(matrix)
                     entries = part.data, part.indices + place, part.indptr
                     wide[j] += sparse.csr_array(entries, (levels, left))
-            tables = [(at, table) for at in sorted(narrow) for table in narrow[at]]
-            self._dense_at = np.concatenate(
-                [at + np.arange(table.shape[1]) for at, table in tables]
-            )
-            parts = [table for _, table in tables]  # the first is this object's own
-            dense.append(np.hstack(parts) if len(parts) > 1 else parts[0])
             for k in range(j):
-                dense[j] -= self._lower[j, k, :, None] * dense[k]
-                wide[j] -= sparse.diags_array(self._lower[j, k]) @ wide[k]
-        self._dense = np.vstack(dense) if len(dense) > 1 else dense[0]
-        self._sparse = sparse.vstack(wide, "csr") if len(wide) > 1 else wide[0]
+                multiples = self._lower[j, k]
+                tables = [a - multiples[:, None] * b for a, b in zip(tables, dense[k])]
+                wide[j] -= sparse.diags_array(multiples) @ wide[k]
+            dense.append(tables)
+        if len(dense) > 1:
+            tables = [np.vstack(parts) for parts in zip(*dense)]
         scales = self._scales.ravel()
-        self._dense *= scales[:, None]
+        self._dense = DenseColumns(tables, scales, np.concatenate(places))
+        self._sparse = sparse.vstack(wide, "csr") if len(wide) > 1 else wide[0]
         self._sparse.data *= np.repeat(scales, np.diff(self._sparse.indptr))
 
     def _whole(
@@ -167,10 +166,11 @@ class Elimination:
         own *= self._scales[:, None]
         whitened = np.hstack(list(own))
         reduced = right[:, self._rest] - whitened @ self._sparse
-        np.subtract.at(reduced.T, self._dense_at, (whitened @ self._dense).T)
+        explained = self._dense.premultiplied(whitened)
+        np.subtract.at(reduced.T, self._dense.places, explained.T)
         energy = np.einsum("ij,ij->i", whitened, whitened)
         found = self._system.solve(reduced, energy, done)
-        whitened -= found.x[:, self._dense_at] @ self._dense.T
+        whitened -= self._dense.times(found.x)
         whitened -= (self._sparse @ found.x.T).T
         x, residual = np.zeros(right.shape), np.zeros(right.shape)
         x[:, self._rest], residual[:, self._rest] = found.x, found.residual

@@ -11,6 +11,7 @@ factorisation preconditions them.
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -38,6 +39,8 @@ _SHIFT = 1e-9
 # Iterations on the driver are cheap, so they go on until the squared error is this many
 # times below what is asked. That covers small eigenvalues which they have not yet found.
 _MARGIN = 1e3
+# The rows of dense columns that are copied at a time.
+_PANEL = 4096
 
 
 def reciprocals(values: np.ndarray) -> np.ndarray:
@@ -45,10 +48,43 @@ def reciprocals(values: np.ndarray) -> np.ndarray:
     return np.divide(1, values, out=np.zeros(values.shape), where=values > _UNDERFLOW)
 
 
+class DenseColumns(NamedTuple):
+    """Some `tables` side by side with their rows times `scales`, without a copy of them.
+
+    `places` says where each column stands in a wider matrix.
+    """
+
+    tables: list[np.ndarray]
+    scales: np.ndarray
+    places: np.ndarray
+
+    def premultiplied(self, rows: np.ndarray | SparseArray) -> np.ndarray:
+        """`rows @ self`."""
+        scaled = rows * self.scales
+        return np.hstack([scaled @ table for table in self.tables])
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        """The product with each row of `vectors`, which are as long as the wider matrix."""
+        ends = np.cumsum([table.shape[1] for table in self.tables])
+        parts = np.split(vectors[:, self.places], ends[:-1], axis=1)
+        return self.scales * sum(x @ table.T for x, table in zip(parts, self.tables))
+
+    def cross_products(self) -> np.ndarray:
+        """`self' self`."""
+        out = np.zeros((len(self.places),) * 2)
+        for rows in (
+            slice(at, at + _PANEL) for at in range(0, len(self.scales), _PANEL)
+        ):
+            panel = np.hstack([table[rows] for table in self.tables])
+            panel *= self.scales[rows, None]
+            out += panel.T @ panel
+        return out
+
+
 class SchurComplement:
     """`S = C - E'E`, split between a `few` columns and the `many` others.
 
-    `whole` is `C`. `E` is `sparse` plus `dense`, which stands in the columns `dense_at`.
+    `whole` is `C`. `E` is `sparse` plus `dense`.
     `sizes` are those of the runs of columns that stay together; the first is dense.
     The blocks of `S` are `corner`, `side` (few by many) and the one that `times` applies.
     """
@@ -56,22 +92,22 @@ class SchurComplement:
     def __init__(
         self,
         whole: SparseArray,
-        dense: np.ndarray,
-        dense_at: np.ndarray,
+        dense: DenseColumns,
         sparse: SparseArray,
         sizes: list[int],
     ) -> None:
+        dense_at = dense.places
         is_few = _few_columns(sizes, dense_at)
         self.few, self.many = np.flatnonzero(is_few), np.flatnonzero(~is_few)
         self.before = whole.diagonal()
         places = np.searchsorted(self.few, dense_at)
         rows = whole[self.few].toarray()
         if sparse.nnz:
-            mixed = sparse.T @ dense
+            mixed = dense.premultiplied(sparse.T)
             rows -= (sparse[:, self.few].T @ sparse).toarray()
             np.subtract.at(rows, places, mixed.T)
             np.subtract.at(rows.T, dense_at, mixed[self.few].T)
-        np.subtract.at(rows, np.ix_(places, dense_at), dense.T @ dense)
+        np.subtract.at(rows, np.ix_(places, dense_at), dense.cross_products())
         self.corner, self.side = rows[:, self.few], rows.take(self.many, axis=1)
 
         self._main, self._factor = whole[self.many][:, self.many], sparse[:, self.many]
