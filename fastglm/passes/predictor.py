@@ -54,5 +54,6 @@ class Predictor:
 
 def _reaching(block: Block, columns: np.ndarray) -> Block:
     """The block without the slots that reach none of these columns, in ascending order."""
-    firsts, stops = np.searchsorted(columns, [block.slots[:, 1], block.slot_stops()])
+    firsts = np.searchsorted(columns, block.slots[:, 1])
+    stops = np.searchsorted(columns, block.slot_stops())
     return block._replace(slots=block.slots[firsts < stops])

@@ -88,7 +88,7 @@ def _pays(
     """Whether to sum pairs from the start, which take `used` bytes, `hashed` of them by key."""
     if all(product.size <= _FEW_LEVELS for product in others):
         return used <= _FEW_BYTES
-    most = max(_FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
+    most: float = max(_FEW_PAIRS, _PAIRS_PER_LEVEL * design.width)
     family = design.layout.inputs.family
     if family and family.quadratic:
         most = max(most, _FEW_PAIRS_ONCE, rows / _ROWS_PER_PAIR_ONCE)
