@@ -136,3 +136,9 @@ def test_every_one_way_table_can_be_drawn(d):
     dots = found.plot_by("age").axes[0].lines[0]
     truth = d.groupby("age").y.mean()
     np.testing.assert_allclose(dots.get_data(), [truth.index, truth])
+
+
+def test_a_table_follows_the_models_order_of_levels(d):
+    d["size"] = d["size"].astype(str)
+    model = fastglm.fit(f"y ~ C(size, levels={SIZES})", d)
+    assert list(model.evaluate(d, "size").by["size"].index) == SIZES

@@ -25,6 +25,11 @@ def d():
         }
     )
     d["gappy"] = d.age.where(d.x > 1.2)
+    d["maybe"], d["single"] = (
+        d.flag.astype("boolean").where(d.x > 1.2),
+        (d.power / 10).astype("f4"),
+    )
+    d["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(d.zone, "D")
     risk = np.exp(0.3 * d.flag + 8 / d.age + np.sin(d.zone) / 3)
     d["y"] = rng.poisson(d.years * risk)
     return d.assign(pure=d.y * (d.g != "a") * (d.zone != 3))
@@ -53,6 +58,11 @@ def looked_up(rating, rows):
         ("y ~ age | zone + g^flag", ["age", "zone", "g:flag"]),
         ("y ~ age + (1 | zone)", ["age", "zone"]),
         ("y ~ power + (1 | g^zone) + (0 + power | flag)", ["power:flag", "g:zone"]),
+        (
+            "y ~ fill_null(maybe, False) + C(single) + C(day)",
+            ["maybe", "single", "day"],
+        ),
+        ("y ~ log(single) | zone[power]", ["single", "zone:power"]),
         ("pure ~ g + C(zone) + age", ["g", "zone", "age"]),
     ],
 )
@@ -99,6 +109,17 @@ def test_bands_steps_and_pooled_levels_need_no_grid(d):
     by_brand = d.brand.map(brands).fillna(brands["(other)"])
     rates = rating.base * by_band * by_step * by_brand
     np.testing.assert_allclose(rates, model.predict(d))
+
+
+def test_values_are_those_of_every_file_without_the_dropped_rows(d, tmp_path):
+    rows = pd.concat([d] * 20, ignore_index=True).sort_values("age")
+    rows.loc[rows.age == 30, "years"] = np.nan
+    rows.to_parquet(tmp_path / "rows.parquet", row_group_size=10_000)
+    model = fastglm.fit("y ~ log(age) + offset(years)", tmp_path, family="poisson")
+    assert list(model.rating_table().tables["age"].age) == [
+        *range(18, 30),
+        *range(31, 60),
+    ]
 
 
 def test_an_empty_cell_has_no_relativity(d):

@@ -259,7 +259,7 @@ def describe(
         usable = [name for name in names if name not in unusable]
         keys = {name: ByKey(name, (Variable(name, Column(name)),)) for name in usable}
         typed = typed_keys(
-            [*keys.values(), *(k for k in further if k.name not in keys)], source, {}
+            [*keys.values(), *(k for k in further if k.name not in keys)], source, ()
         )
         scan = Scan(engine, source)
         allowance = SAMPLE_SHARE * scan.sample_bytes / max(len(typed), 1)

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 _NAMED_LEVELS, _MOST_DOTS = 30, 2000
 # An interval this many times as wide as the usual one may run off the plot.
 _WIDE = 4
+# An axis of ratios reaches at least this far each way, so that a flat curve looks flat.
+_LEAST_RATIO = 1.005
 
 
 def _scale(state: State) -> tuple[str, bool]:
@@ -113,7 +115,10 @@ def _effect_axis(
     estimates = np.clip(effect.estimates[known], -100, 100)
     low, high = np.r_[0, estimates - reach[known]], np.r_[0, estimates + reach[known]]
     if limits := focus(low, high, room):
-        axis.set_ylim(*(np.exp(np.clip(limits, -100, 100)) if ratio else limits))
+        if ratio:
+            low, high = np.exp(np.clip(limits, -100, 100))
+            limits = min(low, 1 / _LEAST_RATIO), max(high, _LEAST_RATIO)
+        axis.set_ylim(*limits)
     if ratio:
         _ratio_scale(axis, "y")
 

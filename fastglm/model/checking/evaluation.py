@@ -120,7 +120,7 @@ def evaluate(
     names = tuple(name for key in keys for name in key.columns)
     with Engine(memory, progress) as engine:
         scorer, source = open_scorer(state, data, engine, unseen, inputs, names)
-        keys = typed_keys(keys, source, state.design.layout.breaks)
+        keys = typed_keys(keys, source, state.design.factors)
         job = partial(measure, scorer, len(classes), keys, axes)
         found: Measured = Scan(engine, source).stream(job, merge_measured, "Evaluating")
     dropped = _dropped(found, unseen)

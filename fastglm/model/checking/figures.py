@@ -29,6 +29,8 @@ TALL = 7.0
 _FEW_TICKS, _MOST_TICKS, _UPRIGHT_CHARACTERS = 12, 22, 75
 # More bars than this are narrower than a pixel or two.
 _MOST_BARS = 400
+# Values within this share of one another differ only by rounding.
+_FLAT = 1e-9
 
 
 def number(value: float) -> str:
@@ -192,6 +194,6 @@ def focus(low: np.ndarray, high: np.ndarray, room_below: float = 0.0) -> Any:
     """Limits that show these ranges with a margin, or None if there is nothing to show."""
     ends = np.r_[np.ravel(low), np.ravel(high)]
     ends = ends[np.isfinite(ends)]
-    if not len(ends) or not (size := np.ptp(ends)):
+    if not len(ends) or (size := np.ptp(ends)) <= _FLAT * np.abs(ends).max():
         return None
     return ends.min() - (0.06 + room_below) * size, ends.max() + 0.06 * size

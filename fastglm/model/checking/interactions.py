@@ -118,8 +118,11 @@ def _scale(design: Design, axis: Axis, profiles: Mapping[Expr, Bins]) -> _Scale 
     """An axis's scale, unless it is a number whose range is not known."""
     if isinstance(axis, int):
         factor = design.factors[axis]
+        variable = factor.variable
         return _Scale(
-            factor.variable.name,
+            effects.axis_label(variable.expr)
+            if variable.transform == "i"
+            else variable.name,
             np.arange(factor.size),
             factor.names,
             factor.reference,

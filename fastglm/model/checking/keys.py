@@ -1,6 +1,6 @@
 """What `by=` can name: a column, an expression, bands, or a tuple of those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -127,24 +127,28 @@ def parse_by(by: object, data: Any) -> list[ByKey]:
 
 
 def typed_keys(
-    keys: Sequence[ByKey], source: Source, breaks: Mapping[str, tuple[float, ...]]
+    keys: Sequence[ByKey], source: Source, factors: Sequence[Factor]
 ) -> list[ByKey]:
-    """The keys as their columns' types define them. `breaks` are a model's, of `qcut`."""
-    return [_typed(key, source, breaks) for key in keys]
+    """The keys as their columns' types define them.
+
+    A model's `factors` lend their order of levels, and their breaks of `qcut`.
+    """
+    return [_typed(key, source, factors) for key in keys]
 
 
-def _typed(
-    key: ByKey, source: Source, breaks: Mapping[str, tuple[float, ...]]
-) -> ByKey:
+def _typed(key: ByKey, source: Source, factors: Sequence[Factor]) -> ByKey:
     terms = tuple(Term.of((part,)) for part in key.parts)
     types = {name: source.types[name] for name in key.columns}
     inputs, kinds = typed_inputs(Inputs(Formula("", (), True, terms, (), ())), types)
-    fitted = {name.replace(" ", ""): own for name, own in breaks.items()}
+    fitted = {f.variable.name.replace(" ", ""): f.breaks for f in factors}
+    orders = {f.variable.expr: f.variable.levels for f in factors if f.variable.levels}
     parts, ordered = [], []
     for part in inputs.predictors:
         kind = result_kind(part.expr, kinds)
         if part.transform in BINNED:
             require_number(part.name, part.expr, kinds)
+        elif not part.levels:
+            part = replace(part, levels=orders.get(part.expr))
         if part.transform == "qcut":
             part = replace(part, breaks=fitted.get(part.name.replace(" ", "")))
             if not part.breaks and (len(key.parts) > 1 or part.labels):

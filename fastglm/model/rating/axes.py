@@ -12,10 +12,19 @@ import pyarrow.compute as pc
 from fastglm.design.column_values import FEW_VALUES
 from fastglm.design.formula import Variable
 from fastglm.design.layout import BINNED
-from fastglm.design.levels import JOINT, OTHER, Factor
+from fastglm.design.levels import JOINT, OTHER, Factor, float32_digits
 from fastglm.design.matrix import Design, Product
 from fastglm.errors import ArgumentError, suggestion
-from fastglm.expressions import Column, Expr, columns, kind_of, result_kind, unparse
+from fastglm.expressions import (
+    Call,
+    Column,
+    Expr,
+    Kind,
+    columns,
+    kind_of,
+    result_kind,
+    unparse,
+)
 from fastglm.expressions.syntax import column_name, tokens
 from fastglm.model.grids import expressions, variables_of
 
@@ -104,7 +113,12 @@ class Axes:
                 return Listing.of(pc.unique(self._parts(factor)[key].points))
             if factor.variable.transform not in BINNED:
                 return _levels(factor)
-        return Listing.of(pa.array([False, True])) if kind == "boolean" else None
+        if kind != "boolean":
+            return None
+        takes_missing = any(_takes_missing(expr, key) for expr in self._exprs)
+        return Listing.of(
+            pa.array([False, True, None] if takes_missing else [False, True])
+        )
 
     @property
     def _factors(self) -> list[Factor]:
@@ -186,7 +200,33 @@ class Axes:
             for block, own in zip(blocks, indices)
             for key, listing in block.items()
         }
-        return {key: found[key] for key in keys}
+        return {
+            key: _in_own_type(found[key], result_kind(key, self._kinds)) for key in keys
+        }
+
+
+def _takes_missing(expr: Expr, key: Expr) -> bool:
+    """Whether an expression gives a missing value of the key a meaning."""
+    if not isinstance(expr, Call):
+        return False
+    if expr.name in ("fill_null", "is_null") and key in expr.args:
+        return True
+    return any(_takes_missing(arg, key) for arg in expr.args)
+
+
+def _in_own_type(listing: Listing, kind: Kind) -> Listing:
+    """A listing that shows dates as dates, and float32's values with its own digits."""
+    shown, points = listing.shown, listing.points
+    if kind == "time" and kind_of(points.type) == "text":
+        with suppress(ValueError):  # with `(other)`, or several offsets, they stay text
+            shown = pd.to_datetime(shown, format="ISO8601")
+    elif shown.dtype == np.float64:
+        single = shown.astype(np.float32)
+        if single.astype(float).equals(shown) and not float32_digits(points).equals(
+            points
+        ):
+            shown = single
+    return Listing(points, shown)
 
 
 def _levels(factor: Factor) -> Listing:
@@ -194,6 +234,8 @@ def _levels(factor: Factor) -> Listing:
     labels, levels = factor.members if factor.variable.groups else (factor.labels, None)
     if levels is not None:
         labels = labels.take(np.argsort(levels, kind="stable"))
+    if factor.variable.float32 and pa.types.is_floating(labels.type):
+        labels = labels.cast(pa.float32(), safe=False)
     if not factor.pooled:
         return Listing.of(labels)
     shown = pd.Series([*labels.to_pylist(), OTHER], dtype=object)

@@ -36,6 +36,10 @@ def _sheet_names(names: Iterable[str]) -> list[str]:
     return found
 
 
+def _is_day(moment: pd.Timestamp) -> bool:
+    return moment.tzinfo is None and moment == moment.normalize()
+
+
 def _write_key(sheet: Any, row: int, column: int, value: Any) -> None:
     """A value to look up by. An id too long for Excel's numbers is text."""
     if pd.isna(value):
@@ -44,7 +48,7 @@ def _write_key(sheet: Any, row: int, column: int, value: Any) -> None:
         sheet.write_boolean(row, column, value)
     elif isinstance(value, int | float) and abs(value) < _EXACT_BELOW:
         sheet.write_number(row, column, value)
-    elif isinstance(value, dt.date) and not getattr(value, "tzinfo", None):
+    elif isinstance(value, dt.date) and _is_day(pd.Timestamp(value)):
         sheet.write_datetime(row, column, value)
     elif sheet.write_string(row, column, str(value)):
         raise DataError(f"A level is longer than Excel's {_CELL_LENGTH:,} characters.")
@@ -53,7 +57,10 @@ def _write_key(sheet: Any, row: int, column: int, value: Any) -> None:
 def _write_table(sheet: Any, table: pd.DataFrame, styles: Mapping[str, Any]) -> None:
     keys = table.shape[1] - 3
     for column, name in enumerate(table):
-        values, is_key = table[name].tolist(), column < keys
+        own, is_key = table[name], column < keys
+        if own.dtype == "float32":  # 0.1, as it would be typed, for 0.10000000149
+            own = own.astype(str).astype(float)
+        values = own.tolist()
         longest = max(map(len, map(str, [name, *values]))) + 3 if is_key else 0
         width = min(max(longest, _LEAST_WIDTH), _MOST_WIDTH)
         sheet.set_column(column, column, width, styles["key" if is_key else "ratio"])
