@@ -111,7 +111,7 @@ def _optimum(
                 yield from detector.at_end(solution.point)
         except SeparatedError as error:
             structure = yield from with_recession(problem, structure, error.direction)
-            start = None
+            start = search.last_start if problem.design.absorbed else None
             continue
         if check and check.redundant.any():
             start = _without_redundant(objective, solution, check)

@@ -126,6 +126,13 @@ class Search:
         on_crawl = replace(self.detector).on_crawl if self.detector else None
         return newton(solver, starts, pilot, on_crawl, self._moved)
 
+    @property
+    def last_start(self) -> Start | None:
+        """The last point that was tried, if there was one."""
+        if not self._last_point:
+            return None
+        return Start.at(self.objective.predictor(self._last_point[0]))
+
     def _moved(self, b: np.ndarray) -> None:
         if np.isfinite(b).all():
             self._last_point = [b]
