@@ -22,6 +22,7 @@ def d():
     d["g"], d["years"] = rng.choice(["a", "b", None], n), rng.uniform(0.5, 1, n)
     d["size"] = pd.Categorical(rng.choice(SIZES, n), SIZES, ordered=True)
     d["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(d.age, "D")
+    d["wait"] = pd.to_timedelta(d.age, "h")
     return d.assign(y=rng.poisson(d.years), gappy=d.x.where(d.x > -1), empty=np.nan)
 
 
@@ -33,6 +34,7 @@ def test_columns_are_summarised_exactly(d):
     truth = d[numbers].agg(measures).T
     np.testing.assert_allclose(found.loc[numbers, measures].astype(float), truth)
     assert found.loc["day", "max"] == d.day.max()
+    assert found.loc["wait", "min"] == d.wait.min()
 
 
 def test_ids_are_counted_past_the_budget_and_listed_in_part(tmp_path, monkeypatch):

@@ -92,7 +92,15 @@ def test_a_number_with_many_values_takes_a_grid(d):
     rows = d.assign(x=d.x.round())
     rating = model.rating_table(grid={"x": [1.0, 2.0, 3.0]})
     np.testing.assert_allclose(looked_up(rating, rows), model.predict(rows))
-    for grid in ({"z": [1]}, {"x": []}, {"x": 3}, {"x": ["a"]}, {"x": [-1]}, [1]):
+    for grid in (
+        {"z": [1]},
+        {"x": []},
+        {"x": 3},
+        {"x": ["a"]},
+        {"x": d.day},
+        {"x": [-1]},
+        [1],
+    ):
         with pytest.raises(fastglm.Error, match="grid="):
             model.rating_table(grid=grid)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastglm.design.layout import named_expression
 from fastglm.design.reading import LARGEST
@@ -18,7 +17,7 @@ from fastglm.engine import Engine, Scan
 from fastglm.engine.aggregation import SAMPLE_SHARE, Aggregator
 from fastglm.errors import ArgumentError, DataError, FitWarning
 from fastglm.expressions import Column, columns, evaluate, kind_of, numbers, result_kind
-from fastglm.expressions.arrays import present, wrap
+from fastglm.expressions.arrays import present, values, wrap
 from fastglm.expressions.resolving import as_operand
 from fastglm.expressions.text import composed
 from fastglm.kernels.groups import GroupSums, group
@@ -96,13 +95,15 @@ class _ColumnSums:
             array = array.filter(wrap(known))
         if not len(array):
             return self
-        (values,) = group([array], len(array)).keys
+        (distinct,) = group([array], len(array)).keys
         ends, total = self.ends, np.nan
-        if kind_of(values.type) != "text":
-            ends = sorted([*ends, *pc.min_max(values).values()], key=_value)
-        if kind_of(values.type) in ("number", "integer", "boolean"):
+        if kind_of(distinct.type) != "text":
+            x = values(distinct)
+            least, greatest = distinct[int(x.argmin())], distinct[int(x.argmax())]
+            ends = sorted([*ends, least, greatest], key=_value)
+        if kind_of(distinct.type) in ("number", "integer", "boolean"):
             total = float(numbers(array).sum())
-        self.values.add(GroupSums((composed(values),), np.zeros((len(values), 0))))
+        self.values.add(GroupSums((composed(distinct),), np.zeros((len(distinct), 0))))
         count = self.count + len(array)
         return _ColumnSums(count, self.total + total, ends[:1] + ends[-1:], self.values)
 
@@ -268,7 +269,11 @@ def describe(
         sums, found, groups = scan.stream(task, _merged, "Describing")
     rows, used = sums["rows"], sums["used"]
     if not used:
-        lacking = " with a response and a weight above zero" if rows else ""
+        lacking = (
+            " with a response and a weight above zero"
+            if rows
+            else " that meet its filter"
+        )
         raise DataError(f"{source.name} has no rows{lacking}.")
     if used < rows:
         warnings.warn(

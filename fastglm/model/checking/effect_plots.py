@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 # A random effect with more levels than this is drawn against their exposure, and of
 # those at most `_MOST_DOTS`, evenly by rank, so that the report stays small.
 _NAMED_LEVELS, _MOST_DOTS = 30, 2000
+# There, this many levels at each extreme are named.
+_NAMED_EXTREMES = 3
 # An interval this many times as wide as the usual one may run off the plot.
 _WIDE = 4
 # An axis of ratios reaches at least this far each way, so that a flat curve looks flat.
@@ -206,12 +208,25 @@ def _random(state: State, name: str, table: pd.DataFrame) -> "Figure":
     if len(table) <= _NAMED_LEVELS:
         effect = Effect(name, names, [None], estimates, reach, exposure, False)
         return _levels(effect, title, label, ratio)
-    shown = np.argsort(estimates[0])[:: -(-len(table) // _MOST_DOTS)]
+    order = np.argsort(estimates[0])
+    extremes = np.r_[order[:_NAMED_EXTREMES], order[-_NAMED_EXTREMES:]]
+    shown = np.union1d(order[:: -(-len(table) // _MOST_DOTS)], extremes)
     count = f"{len(shown):,} of " if len(shown) < len(table) else ""
     figure, (axis,) = new_figure(f"{title}, {count}{len(table):,} levels", 3.5)
     axis.axhline(float(ratio), color="0.5", linewidth=0.8)
-    values = np.exp(estimates[0, shown]) if ratio else estimates[0, shown]
-    axis.plot(exposure[shown], values, "o", color=COLOURS[0], markersize=2.5, alpha=0.5)
+    values = np.exp(estimates[0]) if ratio else estimates[0]
+    axis.plot(
+        exposure[shown], values[shown], "o", color=COLOURS[0], markersize=2.5, alpha=0.5
+    )
+    for at in extremes:
+        style: dict[str, Any] = {
+            "textcoords": "offset points",
+            "size": 7,
+            "va": "center",
+        }
+        axis.annotate(
+            plain_text(names[at], 20), (exposure[at], values[at]), (3, 0), **style
+        )
     axis.set(xlabel="Exposure of the level", ylabel=label)
     _ratio_scale(axis, "x")
     if ratio:

@@ -91,9 +91,15 @@ class Axes:
                 points = pc.unique(pa.array(list(given), from_pandas=True))
         if points is None or points.null_count == len(points):
             raise ArgumentError(f"grid= needs a list of values for {name}.")
-        kinds = kind_of(points.type), result_kind(key, self._kinds)
-        if kinds[1] != "text" and kinds[0] == "text":
-            raise ArgumentError(f"grid= gives text for {name}, which the fit did not.")
+        now, then = (
+            kind if kind in ("text", "time", "duration") else "number"
+            for kind in (kind_of(points.type), result_kind(key, self._kinds))
+        )
+        # A category has the kind of text, whatever its values are.
+        if now != then and then != "text":
+            raise ArgumentError(
+                f"grid= gives {now} values for {name}, which is a {then}."
+            )
         return Listing.of(points)
 
     def _values(self, key: Expr) -> Listing | None:
