@@ -161,4 +161,4 @@ def undetermined(
     """The rows that the fit says nothing about, whatever the other terms' values."""
     directions = moved_columns(state)[0][confined_directions(state, products)]
     moves = matrix @ directions.T + directions[:, 0]
-    return np.count_nonzero(np.abs(moves) > 1, axis=1) > 0
+    return np.asarray((np.abs(moves) > 1).any(axis=1))
