@@ -11,9 +11,9 @@ from fastglm.kernels.bordered import BorderedMatrix
 from fastglm.passes.bordered import with_bordered_hessian
 from fastglm.passes.objective import Point
 from fastglm.passes.sweep import Job
-from fastglm.solve.bordered import BorderedWorkingModel, EliminatedLevels
+from fastglm.solve.bordered import EliminatedLevels
 from fastglm.solve.newton_cholesky import exact_step
-from fastglm.solve.smoothing_steps import SmoothingNewton, with_smoothing
+from fastglm.solve.smoothing_steps import SmoothingNewton, with_smoothing, working_model
 from fastglm.solve.steps import UNKNOWN_ERROR, Step, StepSolver
 
 # Under these links, curvature changes about e-fold as a predictor moves by 1.
@@ -45,7 +45,7 @@ class BorderedNewton(SmoothingNewton):
     def step(self, point: Point) -> Job[Step]:
         """The step from a point, with the `smoothing` that it was taken under."""
         yield from ()
-        self.smoothing.update(self._working_model(point))
+        self.smoothing.update(working_model(self.objective, point))
         self.penalty = with_smoothing(self.penalty, self.smoothing.diagonal)
         step = self._eliminated_step(point)
         if self._is_exact_within_levels(point):
@@ -72,14 +72,6 @@ class BorderedNewton(SmoothingNewton):
         ratio = math.sqrt(step.squared / (self._last_squared or math.inf))
         contraction, self._last_squared = min(ratio, _SLOWEST_CONTRACTION), step.squared
         return contraction / (1 - contraction)
-
-    def _working_model(self, point: Point) -> BorderedWorkingModel:
-        """The counterpart of `smoothing_steps.working_model`."""
-        family, hessian = self.objective.family, bordered(point, "expected")
-        if family.auxiliary and not family.is_ordinal:
-            hessian = hessian.decoupled(len(hessian) - family.auxiliary)
-        pearson = point.sums["pearson"] if family.estimates_dispersion else 0.0
-        return BorderedWorkingModel(point.b, point.gradient, hessian, pearson)
 
     def _eliminated_step(self, point: Point) -> Step:
         """Newton's step, or Fisher's if some level's observed curvature is not positive."""

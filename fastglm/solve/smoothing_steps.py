@@ -10,25 +10,32 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fastglm.kernels.bordered import BorderedMatrix
 from fastglm.passes.objective import Objective, Point
 from fastglm.passes.sweep import Job
+from fastglm.solve.bordered import BorderedWorkingModel
 from fastglm.solve.newton_cholesky import NewtonCholesky
 from fastglm.solve.penalty_function import PenaltyFunction, diagonal_matrix
-from fastglm.solve.reml import DenseWorkingModel, Smoothing
+from fastglm.solve.reml import DenseWorkingModel, Smoothing, WorkingModel
 from fastglm.solve.steps import Step
 
 
-def working_model(objective: Objective, point: Point) -> DenseWorkingModel:
+def working_model(objective: Objective, point: Point) -> WorkingModel:
     """The working linear model at the expected weights.
 
     It takes a theta or a precision as known. An ordinal model's thresholds are fixed
     effects, as its intercept is.
     """
     family, hessian = objective.family, point.expected
-    if family.auxiliary and not family.is_ordinal:
-        hessian, first = hessian.copy(), len(hessian) - family.auxiliary
-        hessian[:first, first:] = hessian[first:, :first] = 0
     pearson = point.sums["pearson"] if family.estimates_dispersion else 0.0
+    known = 0 if family.is_ordinal else family.auxiliary
+    first = len(hessian) - known
+    if isinstance(hessian, BorderedMatrix):
+        bordered = hessian.decoupled(first) if known else hessian
+        return BorderedWorkingModel(point.b, point.gradient, bordered, pearson)
+    if known:
+        hessian = hessian.copy()
+        hessian[:first, first:] = hessian[first:, :first] = 0
     return DenseWorkingModel(point.b, point.gradient, hessian, pearson)
 
 
