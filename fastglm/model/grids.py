@@ -152,7 +152,7 @@ def confined_directions(state: State, products: Sequence[Product]) -> np.ndarray
     """Which rows of the null space involve only these products and the constant."""
     others = np.ones(state.design.width, bool)
     others[np.r_[0, *(product.span for product in products)]] = False
-    return ~moved_columns(state)[1][:, others].any(axis=1)
+    return np.asarray(~moved_columns(state)[1][:, others].any(axis=1))
 
 
 def undetermined(
@@ -161,4 +161,4 @@ def undetermined(
     """The rows that the fit says nothing about, whatever the other terms' values."""
     directions = moved_columns(state)[0][confined_directions(state, products)]
     moves = matrix @ directions.T + directions[:, 0]
-    return np.asarray((np.abs(moves) > 1).any(axis=1))
+    return (np.abs(moves) > 1).any(axis=1)
