@@ -28,6 +28,8 @@ from fastglm.passes.sweep import Sweeper
 # The uniform part of the pilot: this share of the rows, within these bounds.
 SHARE = 1 / 32
 LEAST_ROWS, MOST_ROWS = 20_000, 150_000
+# A pilot's own fit costs more than it saves unless the rows are this many times its size.
+_LEAST_THINNING = 2
 # With fewer rows than this for each number, the pilot's Hessian is a poor guide.
 ROWS_PER_NUMBER = 40
 # The rows wanted of each cell and response class, and of each column's outliers.
@@ -133,7 +135,9 @@ class Sampler:
         fit then needs no other rows.
         """
         rows = sample.rows
-        if population <= self.target(population) or not len(rows):
+        target = self.target(population)
+        whole = max(target, min(_LEAST_THINNING * target, self._affordable))
+        if population <= whole or not len(rows):
             return sample
         is_merged = rows.repeats is not None and rows.sampling_weight is None
         if is_merged and len(rows) <= min(MOST_ROWS, self._affordable):

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from fastglm.engine.executor import Engine, TaskInput
 from fastglm.engine.scan import Combine
 from fastglm.spill import SpillFile
@@ -76,6 +78,18 @@ class LocalStore(Store):
     def __init__(self, items: Sequence[Any], tasks: int) -> None:
         self.engine = Engine(progress=False, local=True)
         self.items, self.tasks = list(items), max(1, min(tasks, self.engine.threads))
+
+    def reduce(
+        self,
+        function: Callable[[Iterator[Any]], Any],
+        combine: Combine,
+        label: str = "",
+    ) -> Any:
+        """See `Store.reduce`. One task needs no engine, which matters to a small fit."""
+        if self.tasks > 1:
+            return super().reduce(function, combine, label)
+        with np.errstate(all="ignore"):
+            return function(iter(self.items))
 
     def _begin(self) -> tuple[Opener, list[TaskInput]]:
         groups = even_groups([len(item) for item in self.items], self.tasks)
