@@ -15,6 +15,7 @@ nav:
       - formulas.md
       - families.md
       - inference.md
+      - many-models.md
       - smooths.md
       - penalties.md
       - constraints.md

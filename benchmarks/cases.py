@@ -10,6 +10,7 @@ BUDGET = "256MB"
 PEAK_MB = 700  # allowed with that budget
 # The model may add this for each absorbed level, and this many Hessians.
 LEVEL_BYTES, HESSIANS = 200, 3
+MOVERS_LEVELS_PER_ROW = 1 / 10 + 1 / 200  # workers and firms
 WHOLE = {"file_rows": 10**9, "row_group_rows": 10**9}
 
 
@@ -88,12 +89,36 @@ def _workloads() -> list[Case]:
             floor=True,
         ),
         Case(
+            "drop1",
+            "Poisson, and the nine models that lack a term",
+            Entrant("fastglm", "many.drop1", MOTOR),
+            Entrant("glum in a loop", "many.glum_drop1", MOTOR),
+            faster=15,
+            floor=True,
+        ),
+        Case(
+            "segments",
+            "Poisson, for each of 200 agencies",
+            Entrant("fastglm", "many.segments", MOTOR),
+            Entrant("glum in a loop", "many.glum_segments", MOTOR),
+            faster=8,
+            reads=1,
+            floor=True,
+        ),
+        Case(
             "movers",
             "linear, workers and firms absorbed",
             ours(MOVERS),
             Entrant("pyfixest, LSMR", "peers.pyfixest_linear", MOVERS),
             faster=5,
+            passes=6,
             floor=True,
+        ),
+        Case(
+            "movers-poisson",
+            "Poisson, workers and firms absorbed",
+            ours(lake("movers_poisson")),
+            passes=40,
         ),
         _instruments(),
     ]
@@ -103,16 +128,18 @@ def _memory() -> list[Case]:
     cases = []
     for name, workload in WORKLOADS.items():
         faster = {"dense": 3.5, "insurance": 8}.get(name, 0)
-        narrow = name not in ("wide", "clicks", "panel", "movers", "path")
+        narrow = name not in ("wide", "clicks", "path")
+        levels = sum(workload.levels) or workload.rows * MOVERS_LEVELS_PER_ROW
+        effects = LEVEL_BYTES * levels / 1e6 if workload.absorbed else 0
         cases.append(
             Case(
-                f"{name}-streamed",
+                f"{name.replace('_', '-')}-streamed",
                 f"{BUDGET} budget",
                 ours(workload, memory=BUDGET),
                 glum(workload) if faster else ours(workload, "default budget"),
                 faster=faster,
                 slower=2.5 if name == "wide" else 0,
-                peak=PEAK_MB if narrow else 0,
+                peak=PEAK_MB + effects if narrow else 0,
                 reads=1 if name == "ols" else None,
             )
         )
@@ -482,10 +509,23 @@ def _against_r() -> list[Case]:
     ]
 
 
+def _monotone() -> Case:
+    free = _smooth_formula(MOTOR)
+    rising = free.replace("s(bonus)", "s(bonus, monotone='increasing')")
+    held = rising.replace("s(age)", "s(age, monotone='decreasing')")
+    return Case(
+        "monotone",
+        "Poisson, four smooths, two of them monotone",
+        ours(MOTOR, formula=held),
+        ours(MOTOR, "without constraints", formula=free),
+        same_optimum=False,
+    )
+
+
 TABLES = {
     "workloads": _workloads(),
     "memory": _memory(),
-    "shapes": [*_shapes(), _many_random_effects()],
+    "shapes": [*_shapes(), _many_random_effects(), _monotone()],
     "reads": _reads(),
     "scaling": _scaling(),
     "large": _large(),

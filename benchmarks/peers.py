@@ -92,10 +92,10 @@ def glum(
     """Fit with glum. It starts from memory where fastglm's `table` is in memory."""
     if formula:
         options["formula"] = formula.removeprefix("y ~ ").replace(OFFSET, "")
-    model = _glum_model(workload, options)
-    held = _glum_inputs(workload, lake) if table not in ("", "dask") else None
+    model = glum_model(workload, options)
+    held = glum_inputs(workload, lake) if table not in ("", "dask") else None
     with clock:
-        x, y, weights, offset = held or _glum_inputs(workload, lake)
+        x, y, weights, offset = held or glum_inputs(workload, lake)
         model.fit(x, y, sample_weight=weights, offset=offset)
     if not workload.alphas:
         mu = model.predict(x, offset=offset)
@@ -108,7 +108,7 @@ def glum(
     return {"objective": values}
 
 
-def _glum_model(workload: Workload, options: dict[str, Any]) -> Any:
+def glum_model(workload: Workload, options: dict[str, Any]) -> Any:
     from glum import GeneralizedLinearRegressor, TweedieDistribution, TweedieLink
 
     power, link = objective.POWERS.get(workload.family), workload.link_name
@@ -125,7 +125,7 @@ def _glum_model(workload: Workload, options: dict[str, Any]) -> Any:
     )
 
 
-def _glum_inputs(workload: Workload, lake: Path) -> tuple:
+def glum_inputs(workload: Workload, lake: Path) -> tuple:
     table = tables.complete(workload, lake)
     if workload.factors:
         x = table.select(workload.numbers + workload.factors).to_pandas()
@@ -139,9 +139,9 @@ def _glum_inputs(workload: Workload, lake: Path) -> tuple:
 def glum_splines(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any]:
     """Fit glum's natural splines, with their knots where fastglm puts them."""
     with clock:
-        x, y, _, offset = _glum_inputs(workload, lake)
+        x, y, _, offset = glum_inputs(workload, lake)
         terms = [_natural_spline(name, x[name].to_numpy()) for name in workload.numbers]
-        model = _glum_model(workload, {"formula": " + ".join(terms + workload.factors)})
+        model = glum_model(workload, {"formula": " + ".join(terms + workload.factors)})
         model.fit(x, y, offset=offset)
     mu = model.predict(x, offset=offset)
     return {"objective": [objective.deviance(workload, y, mu)]}
@@ -161,7 +161,7 @@ def glum_on_cells(workload: Workload, lake: Path, clock: Clock) -> dict[str, Any
         f"SELECT {', '.join(predictors)}, avg(y) AS share, count(*) AS trials "
         "FROM read_parquet(?) GROUP BY ALL"
     )
-    model = _glum_model(workload, {"gradient_tol": 1e-8})
+    model = glum_model(workload, {"gradient_tol": 1e-8})
     with duckdb.connect() as connection, clock:
         cells = connection.execute(query, [f"{lake}/*.parquet"]).df()
         x = cells[predictors].astype(dict.fromkeys(workload.factors, "category"))

@@ -187,7 +187,7 @@ def add1(
 
 
 def _variables(term: Term) -> frozenset[str]:
-    return frozenset(variable.name for variable in term.variables)
+    return frozenset(v.name for v in term.variables if not v.second)
 
 
 def _added_terms(state: State, text: str, own: set[frozenset[str]]) -> list[Term]:
@@ -196,8 +196,8 @@ def _added_terms(state: State, text: str, own: set[frozenset[str]]) -> list[Term
     shaped = any(t.smooth or any(v.monotone for v in t.variables) for t in extra.terms)
     if shaped or extra.offsets or extra.absorbed or extra.random or extra.endogenous:
         raise FormulaError(
-            f"add1 tests terms without a penalty or a constraint, which {text} is not. Use update(), and "
-            "compare the two models."
+            f"add1 tests terms without a penalty or a constraint, which {text} is not. "
+            "Use update(), and compare the two models."
         )
     if not (new := [term for term in extra.terms if _variables(term) not in own]):
         raise FormulaError(f"{text} adds no term to {state.design.formula.text}.")
