@@ -170,7 +170,7 @@ def add1(
             for at, term in enumerate(every)
             if term in own.union(map(_variables, new))
         )
-        for name, new in ({UNCHANGED: []} | added).items()
+        for name, new in ({UNCHANGED: list[Term]()} | added).items()
     }
     found = dict(_refits(state, options, data, models, memory, progress))
     base, before = found[UNCHANGED], state.statistics.nobs

@@ -281,8 +281,8 @@ def _without_rows(source: Source, columns: Sequence[str]) -> KeptSource:
     for name in ("kinds", "zones", "types"):
         own[name] = {c: own[name][c] for c in columns if c in own[name]}
     schema = pa.schema([source.schema.field(name) for name in columns])
-    changes = {"chunks": (), "paths": (), "identity": None, "costly": False}
-    return KeptSource(**own | changes | {"schema": schema})
+    own.update(chunks=(), paths=(), identity=None, costly=False, schema=schema)
+    return KeptSource(**own)
 
 
 def _map_bundle(
