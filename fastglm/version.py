@@ -1,3 +1,3 @@
 """The release number, which workers and saved models are checked against."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
