@@ -49,3 +49,12 @@ def merge_column_values(parts: Sequence[ColumnValues]) -> ColumnValues:
         if all(name in part for part in parts)
     }
     return {name: found for name, found in merged.items() if len(found) <= FEW_VALUES}
+
+
+def repeated(found: ColumnValues, rows: int) -> ColumnValues:
+    """The columns with at least two rows to a value.
+
+    A model keeps these values when it is saved. Of any other column, such as the incomes
+    of a few hundred people, they would be the data themselves.
+    """
+    return {name: values for name, values in found.items() if 2 * len(values) <= rows}

@@ -41,8 +41,8 @@ def cyclic_basis(knots: np.ndarray) -> Curve:
     unit, count = knots[-1] - knots[0], len(knots) - 1
     t = (knots - knots[0]) / unit
     joined = np.eye(count)[np.arange(count + 1) % count]  # the last knot is the first
-    parts = (joined.T @ part @ joined for part in _second_differences(np.diff(t)))
-    values = np.c_[np.ones(count), _eigenvectors(*parts, rank=count - 1)]
+    left, right = (joined.T @ part @ joined for part in _second_differences(np.diff(t)))
+    values = np.c_[np.ones(count), _eigenvectors(left, right, rank=count - 1)]
     table = CubicSpline(t, joined @ values, bc_type="periodic").c.transpose(1, 2, 0)
     table[:, 0] = [0, 0, 0, 1]
     return _curve(knots[:-1], table, unit, knots[0], knots[-1])

@@ -12,8 +12,8 @@ from fastglm.families.links import LINKS, Link
 from fastglm.families.sql import Sql, SqlPredictors
 from fastglm.kernels.elementary import log
 
-# How far a limit's direction must move a predictor before it counts as moved.
-MOVED = 1e-3
+# How far a direction of recession must move a predictor before it counts as moved.
+RECESSION_THRESHOLD = 1e-3
 # Added to a divisor, or under a logarithm, so that 0 / 0 and 0 log 0 are both 0.
 TINY = 1e-307
 # How far inside its range a starting mean is put, if the sample's mean is on the edge.
@@ -183,7 +183,7 @@ class Family:
         """Each row's loss and derivatives; not finite where the mean is invalid."""
         raise NotImplementedError
 
-    def stiffness(
+    def curvature_sizes(
         self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray
     ) -> np.ndarray:
         """Matrices of values whose relative changes bound that of a row's Hessians.
@@ -230,11 +230,11 @@ class Family:
         """Each row of `mean` in SQL, at the limits of a separated fit too."""
         # Each condition comes with the predictor that it stands for; NaN means NULL.
         conditions: list[tuple[str, float]] = []
-        for (limit,) in predictors.limits:
-            low, high = self.push(np.zeros((1, 2)), np.array([[-1.0, 1.0]]))[0]
+        for (limit,) in predictors.recession:
+            low, high = self.at_limit(np.zeros((1, 2)), np.array([[-1.0, 1.0]]))[0]
             move = predictors.linear(limit)
-            conditions.append((f"{move} < {sql.number(-MOVED)}", low))
-            conditions.append((f"{move} > {sql.number(MOVED)}", high))
+            conditions.append((f"{move} < {sql.number(-RECESSION_THRESHOLD)}", low))
+            conditions.append((f"{move} > {sql.number(RECESSION_THRESHOLD)}", high))
         conditions += [(test, math.nan) for test in predictors.undefined]
         if self.function.ends[0] is not None:  # the logarithm of no exposure
             none = sql.number(-math.inf)
@@ -279,7 +279,7 @@ class Family:
         """Whether a row can be fitted perfectly by an infinite predictor alone."""
         return False
 
-    def sides(self, y: np.ndarray) -> np.ndarray:
+    def limit_sides(self, y: np.ndarray) -> np.ndarray:
         """-1 or 1 for rows fitted perfectly at that infinity, and otherwise 0."""
         side = np.zeros(y.shape[1], np.int8)
         for end, bound, sign in zip(
@@ -289,28 +289,28 @@ class Family:
                 side += (y[0] == bound).view(np.int8) * np.int8(sign)
         return side
 
-    def obstacles(self, y: np.ndarray) -> np.ndarray:
-        """For each of the `escapes`, 1 in the rows that it would make impossible."""
-        side = self.sides(y)
+    def opposing_rows(self, y: np.ndarray) -> np.ndarray:
+        """For each of the `cell_directions`, 1 in the rows that it would make impossible."""
+        side = self.limit_sides(y)
         return np.array([side != -1, side != 1], float)
 
     @property
-    def escapes(self) -> np.ndarray:
+    def cell_directions(self) -> np.ndarray:
         """The directions, one in each row, in which a group's predictors may run off."""
         return np.array([[-1.0], [1.0]])
 
     def margins(self, y: np.ndarray, move: np.ndarray) -> np.ndarray:
         """How far `move` takes each row toward a perfect fit; negative if away."""
-        side = self.sides(y)
+        side = self.limit_sides(y)
         return np.where(side == 0, -np.abs(move), side * move)
 
-    def push(
+    def at_limit(
         self, eta: np.ndarray, move: np.ndarray, which: np.ndarray | None = None
     ) -> np.ndarray:
         """The limit of `eta + t * move` as `t` grows, where `which` margins say so."""
         low, high = self.function.ends
         low, high = low or -math.inf, high or math.inf
-        which = np.abs(move) > MOVED if which is None else which
+        which = np.abs(move) > RECESSION_THRESHOLD if which is None else which
         fresh = (eta != low) & (eta != high)  # an earlier limit is infinitely farther
         return np.where(which & fresh, np.where(move < 0, low, high), eta)
 

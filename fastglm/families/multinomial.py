@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from fastglm.families.base import MOVED, Family, RowTerms, Weights
+from fastglm.families.base import RECESSION_THRESHOLD, Family, RowTerms, Weights
 from fastglm.families.binomial import relative_entropy, saturated_multinomial
 from fastglm.families.links import LIMIT_ETA
 from fastglm.families.sql import Sql, SqlPredictors
@@ -64,7 +64,7 @@ def _share_sql(sql: Sql, log_odds: Sequence[str]) -> str:
 def _limiting_share_sql(
     sql: Sql, etas: Sequence[str], moves: Sequence[Sequence[str]], own: int
 ) -> str:
-    """The share of class `own` at the limits, as `Multinomial.push` finds it."""
+    """The share of class `own` at the limits, as `Multinomial.at_limit` finds it."""
     ruled_out = sql.number(_SQL_RULED_OUT)
 
     def leading(values: list[str], margin: float, among: Sequence[str]) -> list[str]:
@@ -83,7 +83,8 @@ def _limiting_share_sql(
         return sql.let(
             leading(eta, _RULED_OUT, moves[limit]),
             lambda move: sql.let(
-                leading(move, MOVED, eta), lambda left: from_limit(limit + 1, left)
+                leading(move, RECESSION_THRESHOLD, eta),
+                lambda left: from_limit(limit + 1, left),
             ),
         )
 
@@ -131,9 +132,11 @@ class SoftmaxFamily(Family):
         def written(rows: np.ndarray) -> list[str]:
             return [predictors.linear(row) for row in rows]
 
-        if predictors.limits:
+        if predictors.recession:
             etas = written(coefficients)
-            moves = [written(self._every_class(limit)) for limit in predictors.limits]
+            moves = [
+                written(self._every_class(limit)) for limit in predictors.recession
+            ]
             return [
                 _limiting_share_sql(sql, etas, moves, own) for own in range(len(etas))
             ]
@@ -200,7 +203,7 @@ class Multinomial(SoftmaxFamily):
 
         return RowTerms(loss, gradient, curvature, curvature)
 
-    def stiffness(
+    def curvature_sizes(
         self, y: np.ndarray, eta: np.ndarray, auxiliary: np.ndarray
     ) -> np.ndarray:
         """The Hessian is a sum over pairs of classes, each times both their shares."""
@@ -214,16 +217,16 @@ class Multinomial(SoftmaxFamily):
         """The saturated one, less half the deviance."""
         return float(constants[0] - deviance / 2)
 
-    def sides(self, y: np.ndarray) -> np.ndarray:
+    def limit_sides(self, y: np.ndarray) -> np.ndarray:
         """Classes have no sides."""
         return np.zeros(y.shape[1], np.int8)
 
-    def obstacles(self, y: np.ndarray) -> np.ndarray:
+    def opposing_rows(self, y: np.ndarray) -> np.ndarray:
         """A class cannot vanish from a row that has it."""
         return (y > 0).astype(float)
 
     @property
-    def escapes(self) -> np.ndarray:
+    def cell_directions(self) -> np.ndarray:
         """Any one class may vanish."""
         return self._relative(-np.eye(self.classes)).T
 
@@ -233,13 +236,15 @@ class Multinomial(SoftmaxFamily):
         seen = np.where(y > 0, move, -math.inf).max(axis=0)
         return np.where(y > 0, move - seen, seen - move)
 
-    def push(
+    def at_limit(
         self, eta: np.ndarray, move: np.ndarray, which: np.ndarray | None = None
     ) -> np.ndarray:
         """Classes that fall behind get no probability."""
         eta, move = self._every_class(eta), self._every_class(move)
         gone = eta <= eta.max(axis=0) - _RULED_OUT
         if which is None:
-            which = move < np.where(gone, -math.inf, move).max(axis=0) - MOVED
+            which = (
+                move < np.where(gone, -math.inf, move).max(axis=0) - RECESSION_THRESHOLD
+            )
         top = np.where(which, -math.inf, eta).max(axis=0)
         return self._relative(np.where(which, top - LIMIT_ETA, eta))

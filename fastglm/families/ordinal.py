@@ -284,6 +284,6 @@ class Ordinal(Family):
         """Half the deviance, negated: a saturated model gives each row probability 1."""
         return -deviance / 2
 
-    def sides(self, y: np.ndarray) -> np.ndarray:
+    def limit_sides(self, y: np.ndarray) -> np.ndarray:
         """Only the first and the last class become certain at an infinite predictor."""
         return (y[-1] - y[0]).astype(np.int8)

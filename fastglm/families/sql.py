@@ -35,12 +35,12 @@ class SqlPredictors(NamedTuple):
     """A model's linear predictors, ready to be written in SQL.
 
     `linear` writes the design's columns times a vector of coefficients. `coefficients`, and
-    each of the `limits` of a separated fit, have such a vector for each predictor. The
+    each direction of `recession` of a separated fit, have such a vector for each predictor. The
     conditions in `undefined` mark the rows that have a prediction only at a limit.
     """
 
     linear: Callable[[np.ndarray], str]
     coefficients: np.ndarray
-    limits: Sequence[np.ndarray] = ()
+    recession: Sequence[np.ndarray] = ()
     offsets: Sequence[str] = ()
     undefined: Sequence[str] = ()

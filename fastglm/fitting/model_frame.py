@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastglm.design import curves
+from fastglm.design.column_values import repeated
 from fastglm.design.layout import CURVES, Inputs, VariableLayout
 from fastglm.design.levels import Factor, learn_factor
 from fastglm.design.matrix import Design
@@ -108,7 +109,10 @@ def model_frame(
     shapes |= learn_smooths(layout, survey, drawn, unlevelled)
     tables = {at: counts.values for at, counts in survey.values.items()}
     layout = replace(
-        layout, breaks=breaks, tables=tables, column_values=survey.column_values
+        layout,
+        breaks=breaks,
+        tables=tables,
+        column_values=repeated(survey.column_values, survey.rows),
     )
     factors = _learn_factors(layout, survey, unlevelled, largest)
     design = Design(layout, factors, shapes, every_level, free_terms)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fastglm.design.constraints import UNCONSTRAINED, Constraints
-from fastglm.families.base import MOVED
+from fastglm.families.base import RECESSION_THRESHOLD
 from fastglm.fitting import problem as problems
 from fastglm.fitting.problem import Problem
 from fastglm.fitting.random_effects import with_random_effects
@@ -204,7 +204,7 @@ def _separated_levels(problem: Problem, structure: Structure) -> dict[int, float
                 shift = direction[:, references]
                 direction[:, product.span] -= shift
                 direction[:, :1] += shift
-        for at in np.flatnonzero(np.abs(direction) > MOVED):
+        for at in np.flatnonzero(np.abs(direction) > RECESSION_THRESHOLD):
             found[int(at)] = math.copysign(math.inf, direction.flat[at])
     is_effect = np.isin(np.array(list(found), int) % width, problem.effects)
     return {at: end for (at, end), kept in zip(found.items(), is_effect) if kept}

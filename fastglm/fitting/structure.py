@@ -221,7 +221,9 @@ def _with_pure_cells(problem: Problem, structure: Structure) -> Job[Structure]:
                 "Every row is in a group whose outcome never varies, so no slope can be "
                 "estimated. Absorb fewer effects."
             )
-        counts = sums.get("counts", np.zeros((1 + len(family.escapes), len(cells))))
+        counts = sums.get(
+            "counts", np.zeros((1 + len(family.cell_directions), len(cells)))
+        )
         pure = pure_cells(family, counts) * cells
         if pure.any():
             # Earlier rounds outweigh all the cells that one row can have in this one.
@@ -438,7 +440,7 @@ def _holds_on_all_rows(problem: Problem, proposed: Structure) -> Job[bool]:
         return sums["squares"].max(initial=0)
 
     on_all, on_staying, spreads = yield from together(
-        squares(replace(at_rest, limits=()), proposed.null_space),
+        squares(replace(at_rest, recession=()), proposed.null_space),
         squares(at_rest, proposed.still),
         column_spreads(design, proposed.basis.centre),
     )

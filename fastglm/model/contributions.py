@@ -42,11 +42,13 @@ def _by_term(
         _parts(spans, predictor.coefficients, block),
         0 if offset is None else offset,
     )
-    if predictor.limits:
-        (finite,) = replace(predictor, limits=()).eta(block, offset)
-        (pushed,) = predictor.eta(block, offset)
-        moves = sum(np.abs(_parts(spans, limit, block)) for limit in predictor.limits)
-        out[np.argmax(moves, axis=0), np.arange(len(rows))] += pushed - finite
+    if predictor.recession:
+        (finite,) = replace(predictor, recession=()).eta(block, offset)
+        (at_limit,) = predictor.eta(block, offset)
+        moves = sum(
+            np.abs(_parts(spans, limit, block)) for limit in predictor.recession
+        )
+        out[np.argmax(moves, axis=0), np.arange(len(rows))] += at_limit - finite
     return out
 
 
@@ -82,7 +84,7 @@ def _in_plain_columns(state: State) -> State:
         state.predictor,
         basis=Basis(np.zeros(len(basis.centre))),
         coefficients=state.plain,
-        limits=tuple(map(basis.to_plain, state.predictor.limits)),
+        recession=tuple(map(basis.to_plain, state.predictor.recession)),
     )
     null_space = state.null_space
     if len(null_space):

@@ -136,7 +136,7 @@ class Model:
 
         `statistic` is a chi-square on `df`, or an F where `table()` uses Student's t.
         """
-        from fastglm.model.inference import smooth_tests
+        from fastglm.model import smooth_tests
 
         return smooth_tests.table(self.state)
 
@@ -349,9 +349,10 @@ class Model:
         memory: int | str | None = None,
     ) -> "Model":
         """The same estimates with another covariance, from the data that was fitted."""
-        from fastglm.model.inference import recovariance
+        from fastglm.fitting.both_stages import with_both_stages
+        from fastglm.model.inference.recovariance import with_cov
 
-        return Model(recovariance.with_cov(self.state, data, cov, cluster, memory))
+        return Model(with_cov(self.state, data, cov, cluster, memory, with_both_stages))
 
     def marginal_effects(
         self,

@@ -154,7 +154,11 @@ class Scorer:
             by_terms[terms] = marks | by_terms.get(terms, False)
         count_rows(matched.counts, "undetermined", by_terms)
         matched.counts["unseen"] += matched.counts["undetermined"]
-        return matched.without(undetermined) if self.unseen == "nan" else matched
+        return (
+            matched.without(np.asarray(undetermined))
+            if self.unseen == "nan"
+            else matched
+        )
 
     def _outside(self, rows: Rows) -> dict[str, np.ndarray]:
         """By column or expression, the rows beyond the fitted range of a curve."""

@@ -6,8 +6,7 @@ import textwrap
 
 import numpy as np
 
-from fastglm.model import constraints, random_effects, tables, thresholds
-from fastglm.model.inference import smooth_tests
+from fastglm.model import constraints, random_effects, smooth_tests, tables, thresholds
 from fastglm.model.state import State
 
 # Coefficients past this many are left to `table()`.

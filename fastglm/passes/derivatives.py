@@ -151,7 +151,7 @@ class LossesAlong:
         move = product(block, self.step.coefficients)
         losses = sums.zeros("losses", self.shares.shape)
         for at, share in enumerate(self.shares):
-            eta = start.pushed(origin + share * move, block)
+            eta = start.at_limit(origin + share * move, block)
             auxiliary = start.auxiliary + share * self.step.auxiliary
             terms = start.family.terms(view.y, eta, auxiliary)
             losses[at] += total(terms.loss(), view.weight)
@@ -196,7 +196,7 @@ class CurvatureChange:
         """Add one view's share."""
         block = view.block(self.before.basis, self.before.width)
         old, new = (
-            at.family.stiffness(view.y, at.eta(block, view.offset), at.auxiliary)
+            at.family.curvature_sizes(view.y, at.eta(block, view.offset), at.auxiliary)
             for at in (self.before, self.after)
         )
         scale = np.abs(old).max(axis=0) if len(old) > 1 else old[0]

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fastglm.families.base import MOVED
+from fastglm.families.base import RECESSION_THRESHOLD
 from fastglm.hashing import mix
 from fastglm.kernels.block import product
 from fastglm.passes.derivatives import row_terms, total, weighted
@@ -89,11 +89,11 @@ class HeldOut:
         """Add one view's share."""
         first, held_out = self.predictors[0], ~self.fold.keeps(view)
         possible = np.ones(len(view.rows), bool)
-        for direction in reversed(first.limits):  # the first has the last word
+        for direction in reversed(first.recession):  # the first has the last word
             move = product(view.block(first.basis), direction)
             margins = first.family.margins(view.y, move)
-            possible |= (margins > MOVED).all(axis=0)
-            possible &= (margins >= -MOVED).all(axis=0)
+            possible |= (margins > RECESSION_THRESHOLD).all(axis=0)
+            possible &= (margins >= -RECESSION_THRESHOLD).all(axis=0)
         sums.add("impossible", int(np.count_nonzero(held_out & ~possible)))
         sums.add("weight", weighted(1.0 * (held_out & possible), view.weight).sum())
         losses = sums.zeros("losses", (len(self.predictors),))

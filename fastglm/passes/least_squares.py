@@ -50,7 +50,7 @@ class MomentSweeper(Sweeper):
             return Sums(self.moments.constants)
         if type(query) is not Derivatives or query.predictor.family != self.family:
             return None
-        is_plain = query.whole and not (query.subset or query.predictor.limits)
+        is_plain = query.whole and not (query.subset or query.predictor.recession)
         return self._derivatives(query) if is_plain else None
 
     def _derivatives(self, query: Derivatives) -> Sums:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastglm.design.basis import Basis
 from fastglm.families import Family
-from fastglm.families.base import MOVED
+from fastglm.families.base import RECESSION_THRESHOLD
 from fastglm.kernels.block import Block, product
 
 
@@ -15,14 +15,14 @@ from fastglm.kernels.block import Block, product
 class Predictor:
     """`coefficients` has a row for each predictor, and a column for each of a block's.
 
-    A separated fit lies infinitely far along each of the `limits`, the first farthest.
+    A separated fit lies infinitely far along each direction of `recession`, the first farthest.
     """
 
     family: Family
     basis: Basis
     coefficients: np.ndarray
     auxiliary: np.ndarray
-    limits: tuple[np.ndarray, ...] = ()
+    recession: tuple[np.ndarray, ...] = ()
 
     @property
     def width(self) -> int:
@@ -34,22 +34,22 @@ class Predictor:
         eta = product(block, self.coefficients)
         if offset is not None:
             eta += offset
-        return self.pushed(eta, block)
+        return self.at_limit(eta, block)
 
-    def pushed(self, eta: np.ndarray, block: Block) -> np.ndarray:
+    def at_limit(self, eta: np.ndarray, block: Block) -> np.ndarray:
         """Predictors taken to the limits. Few rows get there, so only those are touched."""
-        for limit, columns in zip(self.limits, self._limit_columns):
+        for limit, columns in zip(self.recession, self._limit_columns):
             move = product(_reaching(block, columns), limit)
             if len(eta) > 1:
-                eta = self.family.push(eta, move)
-            elif len(rows := np.flatnonzero(np.abs(move[0]) > MOVED)):
+                eta = self.family.at_limit(eta, move)
+            elif len(rows := np.flatnonzero(np.abs(move[0]) > RECESSION_THRESHOLD)):
                 eta = eta.copy()
-                eta[:, rows] = self.family.push(eta[:, rows], move[:, rows])
+                eta[:, rows] = self.family.at_limit(eta[:, rows], move[:, rows])
         return eta
 
     @cached_property
     def _limit_columns(self) -> list[np.ndarray]:
-        return [np.flatnonzero(limit.any(axis=0)) for limit in self.limits]
+        return [np.flatnonzero(limit.any(axis=0)) for limit in self.recession]
 
 
 def _reaching(block: Block, columns: np.ndarray) -> Block:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastglm.design.basis import Basis
 from fastglm.families import Family, Multinomial
-from fastglm.families.base import MOVED
+from fastglm.families.base import RECESSION_THRESHOLD
 from fastglm.kernels.block import add_transposed, product
 from fastglm.passes.cross_products import row_counts
 from fastglm.passes.predictor import Predictor
@@ -33,7 +33,7 @@ class OutcomeCounts:
     def add(self, sums: Sums, view: View) -> None:
         """Add one view's share."""
         block = view.block()
-        rows = np.vstack([view.rows.counts(), self.family.obstacles(view.y)])
+        rows = np.vstack([view.rows.counts(), self.family.opposing_rows(view.y)])
         out = sums.zeros("counts", (len(rows), block.width))
         if slopes := [p.start for p in view.design.absorbed if p.numbers]:
             slots = block.slots.copy()  # a slope has the rows of its level
@@ -54,15 +54,15 @@ class NotSeparated:
     def keeps(self, view: View) -> np.ndarray:
         """True for each row in use."""
         moves = product(view.block(self.basis), np.vstack(self.recession))
-        return (np.abs(moves) <= MOVED).all(axis=0)
+        return (np.abs(moves) <= RECESSION_THRESHOLD).all(axis=0)
 
 
 def margins(predictor: Predictor, view: View, direction: np.ndarray) -> np.ndarray:
     """The margins of a direction, and zero for all that is already at its limit."""
     family, block = predictor.family, view.block(predictor.basis)
     found = family.margins(view.y, product(block, direction))
-    for earlier in predictor.limits:
-        found *= family.margins(view.y, product(block, earlier)) <= MOVED
+    for earlier in predictor.recession:
+        found *= family.margins(view.y, product(block, earlier)) <= RECESSION_THRESHOLD
     return found
 
 
@@ -99,19 +99,19 @@ class StayingRows:
                 near = (view.y == 0) & (family.mean(eta) < self.gap)
             else:
                 loss = family.terms(view.y, eta, predictor.auxiliary).loss()
-                near = ((family.sides(view.y) != 0) & (loss < self.gap))[None]
-            for earlier in predictor.limits:
+                near = ((family.limit_sides(view.y) != 0) & (loss < self.gap))[None]
+            for earlier in predictor.recession:
                 move = product(view.block(predictor.basis), earlier)
-                near &= family.margins(view.y, move) <= MOVED
+                near &= family.margins(view.y, move) <= RECESSION_THRESHOLD
             tests.append(near)
         return np.logical_and.reduce(tests)
 
     def of(self, view: View) -> np.ndarray:
         """The weights of one view."""
         family, block = self.predictor.family, view.block(self.predictor.basis)
-        eta = self.predictor.pushed(np.zeros((family.predictors, block.rows)), block)
+        eta = self.predictor.at_limit(np.zeros((family.predictors, block.rows)), block)
         if self.candidates or self.gap is not None:
-            eta = family.push(eta, np.full_like(eta, -1.0), self._receding(view))
+            eta = family.at_limit(eta, np.full_like(eta, -1.0), self._receding(view))
         if not isinstance(family, Multinomial):
             return (eta == 0) * row_counts(view)
         rows = family.terms(view.y, eta, self.predictor.auxiliary).expected()
@@ -156,7 +156,7 @@ class SquaredMoves:
         out = sums.zeros("squares", (len(self.directions),))
         for at, direction in enumerate(self.directions):
             direction = direction.reshape(-1, block.width)
-            if self.predictor.limits:
+            if self.predictor.recession:
                 moves = margins(self.predictor, view, direction)
             else:
                 moves = product(block, direction)

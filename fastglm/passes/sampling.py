@@ -211,10 +211,10 @@ class Sampler:
         if family is None or not family.can_separate:
             return classes, 1
         if column := rows.coded.get(response.start):
-            sides = family.sides(column.values[None])
+            sides = family.limit_sides(column.values[None])
             recode(column.codes, (sides + 1).astype(classes.dtype), classes)
         else:
-            classes[:] = family.sides(rows.matrix(response)) + 1
+            classes[:] = family.limit_sides(rows.matrix(response)) + 1
         return classes, 3
 
 

@@ -66,8 +66,8 @@ def indicator_cells(design: Design, columns: np.ndarray) -> np.ndarray:
 
 def pure_cells(family: Family, counts: np.ndarray) -> np.ndarray:
     """The direction in which cells with one kind of outcome run off, from `OutcomeCounts`."""
-    rows, obstacles = counts[0], counts[1:]
-    return family.escapes.T @ ((obstacles == 0) & (rows > 0))
+    rows, opposing_rows = counts[0], counts[1:]
+    return family.cell_directions.T @ ((opposing_rows == 0) & (rows > 0))
 
 
 @dataclass

@@ -264,11 +264,11 @@ def test_tails_give_no_nan_and_no_negative_information(case):
 def test_a_row_fitted_perfectly_in_the_limit_costs_nothing(case):
     family, y = case.given, case.draw()
     if not (family.can_separate and family.predictors == 1):
-        assert not family.sides(y).any()
+        assert not family.limit_sides(y).any()
         return
     y[:, :2] = np.eye(len(y))[:, [0, -1]] if family.is_ordinal else [0.0, 1.0]
-    side = family.sides(y)
-    eta = family.push(case.eta, side[None].astype(float))
+    side = family.limit_sides(y)
+    eta = family.at_limit(case.eta, side[None].astype(float))
     terms = family.terms(y, eta, np.zeros(0))
     assert side[0] == -1
     assert_allclose(terms.loss()[side != 0], 0, atol=1e-12)

@@ -11,7 +11,7 @@ from scipy.interpolate import CubicSpline
 
 import fastglm
 from fastglm.model.checking.effects import main_effects, surfaces
-from fastglm.model.inference.smooth_tests import _tail
+from fastglm.model.smooth_tests import _tail
 
 pytestmark = pytest.mark.filterwarnings("ignore:These smooths use nearly all")
 

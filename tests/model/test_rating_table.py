@@ -162,3 +162,12 @@ def test_text_stays_text_in_the_workbook(d, tmp_path):
     book.save(path)  # now it is the user's
     with pytest.raises(fastglm.DataError, match="never overwritten"):
         rating.to_excel(path)
+
+
+def test_a_saved_model_holds_no_column_of_its_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {"income": 70_001 + 7 * rng.permutation(300), "y": rng.poisson(2, 300)}
+    )
+    fastglm.fit("y ~ income", data, family="poisson").save(tmp_path / "model.json")
+    assert "70008" not in (tmp_path / "model.json").read_text()

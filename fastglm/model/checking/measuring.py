@@ -115,12 +115,12 @@ class Accumulator:
         y, offset, weight, weights = self.scorer.layout.outcome(rows, family)
         weight = np.ones(len(rows)) if weight is None else weight
         bare = product(block, predictor.coefficients)
-        eta = predictor.pushed(bare if offset is None else bare + offset, block)
+        eta = predictor.at_limit(bare if offset is None else bare + offset, block)
         rate = mean = family.mean(eta)
         exposure, count = weight, np.broadcast_to(weights.frequency, len(rows))
         if offset is not None and has_exposure(self.scorer):
             # From the predictor itself, since a division would break ties.
-            rate = family.mean(predictor.pushed(bare, block))
+            rate = family.mean(predictor.at_limit(bare, block))
             exposure = weight * exp(offset)
         if not (scored := np.isfinite(mean).all(axis=0)).all():
             self.counts["invalid"] += int(np.count_nonzero(~scored))

@@ -13,11 +13,10 @@ import pandas as pd
 
 from fastglm.errors import require
 from fastglm.files import write_whole
-from fastglm.model import random_effects, tables, thresholds
+from fastglm.model import random_effects, smooth_tests, tables, thresholds
 from fastglm.model.checking import effect_plots, figures
 from fastglm.model.checking.effects import MOST_EFFECTS
 from fastglm.model.checking.keys import spelled
-from fastglm.model.inference import smooth_tests
 from fastglm.model.state import State
 from fastglm.model.summary import Summary
 from fastglm.sources.datasets import dataset

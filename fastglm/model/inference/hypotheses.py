@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from fastglm.errors import ArgumentError, DataError
-from fastglm.model.inference import smooth_tests
+from fastglm.model import smooth_tests
 from fastglm.model.inference.nesting import outside
 from fastglm.model.state import State
 from fastglm.model.tables import require_covariance

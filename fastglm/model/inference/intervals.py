@@ -52,7 +52,7 @@ def _bounds(
     predictor, variance = scorer.predictor, variances(rows, block)
     (eta,) = scorer.eta(rows, block)
     # A row at a separated fit's limit has no interval.
-    variance[predictor.pushed(np.zeros((1, block.rows)), block)[0] != 0] = np.nan
+    variance[predictor.at_limit(np.zeros((1, block.rows)), block)[0] != 0] = np.nan
     ends = eta + critical * np.sqrt(variance) * np.array([[-1], [1]])
     link = predictor.family.function
     if link.ends[0] is None and predictor.family.link != "identity":

@@ -26,7 +26,7 @@ from fastglm.errors import DataError, FitWarning
 from fastglm.expressions import evaluate, numbers
 from fastglm.expressions.arrays import wrap
 from fastglm.families import Family
-from fastglm.families.base import MOVED
+from fastglm.families.base import RECESSION_THRESHOLD
 from fastglm.kernels.block import Block, add_transposed, product
 from fastglm.model.caveats import warn_about_rows
 from fastglm.model.delta import delta_errors
@@ -41,7 +41,7 @@ from fastglm.sources import Batch
 # Two rows that the fit determines differ by at most this along `State.null_space`.
 _DETERMINED = 2
 # A predictor's derivative along a limit that is below this is rounding.
-_LIMIT_ROUNDING = 1e-9 * MOVED
+_LIMIT_ROUNDING = 1e-9 * RECESSION_THRESHOLD
 # A standard deviation below this share of the mean is lost in the sums of squares.
 _CONSTANT = 1e-7
 
@@ -116,7 +116,7 @@ class _View:
         eta, *moves = linear.reshape(-1, self.family.predictors, linear.shape[1])
         eta = eta if offset is None else eta + offset
         for move in moves:
-            eta = self.family.push(eta, move)
+            eta = self.family.at_limit(eta, move)
         mean = self.family.mean(eta)
         return eta, mean, self.family.mean_jacobian(eta) * self.weight
 
@@ -205,7 +205,8 @@ class _View:
                 "value": np.einsum("kr,r->k", mean, self.weight),
                 "undetermined": left_span.any()
                 or self._uses_aliased(section, block, self.weight),
-                "limit": np.abs(part[count:] - base).max(initial=0) > MOVED,
+                "limit": np.abs(part[count:] - base).max(initial=0)
+                > RECESSION_THRESHOLD,
             }
             if self.plan.gradients:
                 gradient = found["gradient"] = _accumulate(self.block, jacobian)
@@ -352,7 +353,7 @@ def _finish(
 
 def _plan(state: State, scorer: Scorer) -> _Plan:
     design, predictor = state.design, state.predictor
-    limits = [predictor.basis.to_plain(limit) for limit in predictor.limits]
+    recession = [predictor.basis.to_plain(limit) for limit in predictor.recession]
     # Absorbed effects have no covariance, and cancel only under the identity link.
     covered = not design.absorbed or predictor.family.link == "identity"
     null_space = np.zeros((0, design.width))
@@ -362,7 +363,7 @@ def _plan(state: State, scorer: Scorer) -> _Plan:
         scorer,
         state.family,
         list(changes(design, scorer.layout.height)),
-        np.vstack([state.plain, *limits]),
+        np.vstack([state.plain, *recession]),
         null_space,
         len(state.classes) if state.family.is_multiclass else 1,
         np.intersect1d(state.aliased, [*design.columns.indices, *design.empty]),

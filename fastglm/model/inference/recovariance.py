@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -63,8 +63,9 @@ def with_cov(
     cov: str,
     cluster: str | Sequence[str] | None,
     memory: int | str | None,
+    refit: Callable[..., State],
 ) -> State:
-    """See `Model.with_cov`."""
+    """See `Model.with_cov`. An instrumented model needs a `refit` of both its stages."""
     kind, before = check_kind(cov), require_covariance(state, "with_cov")
     if state.smoothing:
         raise ArgumentError(
@@ -75,9 +76,7 @@ def with_cov(
         state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)
     )
     if state.first_stage:
-        from fastglm.fitting.refit import with_both_stages
-
-        again = with_both_stages(state, inputs, data, kind, memory)
+        again = refit(state, inputs, data, kind, memory)
         measures = again.statistics
         _check_rows(state, measures.deviance, measures.nobs, "the data")
         return _warned(_with_covariance_of(state, again))
@@ -89,8 +88,8 @@ def with_cov(
         present = levels[~np.isnan(predictor.coefficients[0, levels])]
         effects = np.r_[0, present, predictor.width + np.arange(family.auxiliary)]
         effects = effects[~np.isin(effects, [*state.aliased, *before.indices])]
-        if predictor.limits:
-            mask = NotSeparated(predictor.basis, predictor.limits)
+        if predictor.recession:
+            mask = NotSeparated(predictor.basis, predictor.recession)
     predictor = replace(predictor, coefficients=np.nan_to_num(predictor.coefficients))
     with Engine(memory) as engine:
         scorer, source = open_scorer(state, data, engine, inputs=inputs)
@@ -118,7 +117,7 @@ def with_cov(
             design.width,
             np.arange(len(every)),
             statistics.df_resid,
-            predictor.limits,
+            predictor.recession,
         )
         information = sweeper.run(
             information_at(objective, every, before.indices, effects)

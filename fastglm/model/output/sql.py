@@ -35,7 +35,7 @@ def to_sql(
     predictors = SqlPredictors(
         printer.linear,
         state.predictor.coefficients,
-        state.predictor.limits,
+        state.predictor.recession,
         printer.offsets,
         printer.without_effect(),
     )

@@ -178,8 +178,8 @@ class Axes:
         names = [name for name in columns(key) if Column(name) not in self._listed]
         raise ArgumentError(
             f"A rating table needs the values to list for {' and '.join(names)}. The "
-            f"model keeps those of a number with at most {FEW_VALUES:,}. Give the others "
-            "with grid=."
+            f"model keeps those of a number with at most {FEW_VALUES:,}, if they repeat. "
+            "Give the others with grid=."
         )
 
     def rows(self, keys: Sequence[Expr]) -> dict[Expr, Listing]:

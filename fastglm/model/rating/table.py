@@ -150,9 +150,9 @@ def _take_limits(state: State, tables: Sequence[_Table]) -> None:
     """
 
     def is_pushed(move: np.ndarray) -> np.ndarray:
-        return state.family.push(np.zeros((1, len(move))), move[None])[0] != 0
+        return state.family.at_limit(np.zeros((1, len(move))), move[None])[0] != 0
 
-    for limit in state.predictor.limits:
+    for limit in state.predictor.recession:
         (direction,) = state.predictor.basis.to_plain(limit)
         greatest = direction[0]
         for table in tables:

@@ -117,9 +117,9 @@ def check_state(state: State) -> None:
         effects = coefficients[..., effect.span]
         expect(np.isfinite(effects).any(), "an absorbed factor has no estimate")
         effects[np.isnan(effects)] = 0
-    for array in (coefficients, *predictor.limits):
+    for array in (coefficients, *predictor.recession):
         _expect_finite("a coefficient", array, family.predictors, design.width)
-    expect(not predictor.limits or family.function.ends[0], "its link has no limits")
+    expect(not predictor.recession or family.function.ends[0], "its link has no limits")
     expect(
         predictor.auxiliary.shape == (family.auxiliary,), "extras has the wrong shape"
     )

@@ -166,7 +166,7 @@ class SavedPredictor(Saved):
     basis: SavedBasis
     coefficients: Floats
     auxiliary: Floats = field(name="extras")
-    limits: tuple[Floats, ...] = ()
+    recession: tuple[Floats, ...] = field(name="limits", default=())
 
     def restore(self, **changes: Any) -> Predictor:
         return super().restore(family=restore_family(self.family))
