@@ -8,6 +8,7 @@ import pandas as pd
 
 from fastglm.errors import ArgumentError, suggestion
 from fastglm.expressions import unparse
+from fastglm.families import Gaussian
 from fastglm.model.checking import plots
 from fastglm.model.checking.bins import Bins, key_floats
 from fastglm.model.checking.common_rows import Pair, by_ratio, measure_together
@@ -75,6 +76,8 @@ def _facts(model: Model) -> dict[str, str]:
         "Offset": " + ".join(unparse(offset.expr) for offset in formula.offsets),
         "Weights": ", ".join(v.name for v in (inputs.weights, inputs.frequencies) if v),
         "Penalty": str(state.penalty or ""),
+        "Instrumented": ", ".join(model.first_stage.index),
+        "Instruments": ", ".join(term.name for term in formula.instruments),
         "Standard errors": _covariance(model),
     }
     return {name: text for name, text in facts.items() if text}
@@ -168,10 +171,24 @@ class Comparison:
         effects = [dict.fromkeys(_effects(m), "Yes") for m in self._models.values()]
         facts = [_facts(model) for model in self._models.values()]
         blocks = [estimates, _rows(effects, "No"), _rows(facts, "")]
-        blocks.append(_measure_rows(self.measures, _MEASURES, digits))
+        blocks.append(self._fit_rows(digits))
         if self._metrics is not None:
             blocks.append(_measure_rows(self._metrics, _METRICS, digits + 1))
         return SideBySide(["", *(spelled(name, ", ") for name in self._models)], blocks)
+
+    def _fit_rows(self, digits: int) -> list[Row]:
+        """The measures of each model's own fit, and the strength of its instruments."""
+        models, labels = self._models.values(), dict(_MEASURES)
+        if not all(isinstance(model.family, Gaussian) for model in models):
+            labels["r2"] = "Deviance R²"
+        strengths = [
+            {
+                f"First-stage F: {name}": number(statistic, 1)
+                for name, statistic in model.first_stage["statistic"].items()
+            }
+            for model in models
+        ]
+        return _measure_rows(self.measures, labels, digits) + _rows(strengths, "")
 
     def _pair(self, first: Any, second: Any) -> Pair:
         names = list(self._models)
@@ -226,7 +243,11 @@ class Comparison:
 
 def _rows(columns: Sequence[Mapping[str, str]], lacking: str) -> list[Row]:
     names = dict.fromkeys(name for column in columns for name in column)
-    ordered = sorted(names, key=lambda name: not name.startswith("Reference"))
+    # References come first and the covariance last, whichever model brought each row.
+    ordered = sorted(
+        names,
+        key=lambda name: (not name.startswith("Reference"), name == "Standard errors"),
+    )
     return [[name, *(own.get(name, lacking) for own in columns)] for name in ordered]
 
 

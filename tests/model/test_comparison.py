@@ -38,6 +38,32 @@ def test_the_table_has_estimates_effects_and_covariances(models):
     assert f"g[T.{ODD}]" in [row[0] for row in rows]
 
 
+def printed(models):
+    table = ET.fromstring(fastglm.compare(models).to_html())
+    rows = [[(cell.text or "").strip() for cell in row] for row in table.iter("tr")]
+    return {name: cells for name, *cells in rows}
+
+
+def test_two_stage_least_squares_is_told_from_ordinary(d):
+    d = d.assign(price=d.x + d.y)
+    ordinary, two_stage = (
+        fastglm.fit(formula, d) for formula in ("y ~ price", "y ~ 1 | price ~ x")
+    )
+    rows = printed([ordinary, two_stage])
+    assert (rows["Instrumented"], rows["Instruments"]) == (["", "price"], ["", "x"])
+    explained = d.price.corr(d.x) ** 2
+    statistic = (len(d) - 2) * explained / (1 - explained)
+    assert rows["First-stage F: price"] == ["", f"{statistic:,.1f}"]
+    assert "Instruments" not in printed([ordinary])
+
+
+def test_a_share_of_the_deviance_is_not_called_r2(d, models):
+    linear = fastglm.fit("y ~ x", d)
+    assert printed([linear])["R²"] == [f"{d.y.corr(d.x) ** 2:.3f}"]
+    mixed = printed([linear, models["short"]])
+    assert "Deviance R²" in mixed and "R²" not in mixed
+
+
 def test_names_stay_text(models):
     both = fastglm.compare({"[a]_": models["short"]})
     assert r"z \<b\>50% \\input{w}\|[a]\(b)" in both.to_markdown()
