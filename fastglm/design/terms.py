@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from fastglm.design.transforms import Variable, function_name, variable
 from fastglm.errors import FormulaError, suggestion
-from fastglm.expressions import Column
+from fastglm.expressions import Column, columns
 from fastglm.expressions.parser import convert
 from fastglm.expressions.syntax import column_name, read, shown, unreadable
 
@@ -140,10 +140,13 @@ class Expansion:
             raise self._error("an offset cannot be subtracted: write + offset(-x)")
         if _INTERCEPT not in operand and not any(term in terms for term in operand):
             text = self._since(start)
+            others = [name for term in terms for name in term if name not in names]
+            # `- age` is often meant for a term that transforms it: `s(age)`.
+            users = [n for n in others if text in columns(self.variables[n].expr)]
+            hint = f" Did you mean {users[0]!r}?" if users else suggestion(text, others)
             raise FormulaError(
                 f"Subtracting {shown(text)} in a formula removes a term, but there is "
-                "no such term before it: for a difference, write I(a - b)."
-                f"{suggestion(text, self.variables.keys() - names)}"
+                f"no such term before it: for a difference, write I(a - b).{hint}"
             )
         for term in operand:
             terms.pop(term, None)

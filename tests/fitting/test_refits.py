@@ -105,6 +105,27 @@ def test_add1_gives_the_f_tests_of_statsmodels_on_the_complete_rows():
     assert list(model.add1(frame, "c + w").index) == ["<none>", "c", "w"]
 
 
+@pytest.mark.parametrize(
+    "term", ["i(a, b)", "i(a, C(b), ref='p')", "i(a, b, ref2='q')"]
+)
+def test_add1_keeps_and_adds_a_term_of_two_factors(term):
+    frame = policies()
+    for own, added in ((term, "x"), ("x", term)):
+        table = fastglm.fit(f"y ~ {own}", frame).add1(frame, [added])
+        expected = [
+            fastglm.fit(f"y ~ {terms}", frame).deviance
+            for terms in (own, f"{own} + {added}")
+        ]
+        np.testing.assert_allclose(table.deviance, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("term", ["cr(age, df=4)", "log(age)", "C(age, levels=[1, 2])"])
+def test_removing_a_transformed_column_names_its_term(term):
+    with pytest.raises(fastglm.FormulaError) as raised:
+        updated(parse_formula(f"y ~ wage + {term}"), "- age")
+    assert str(raised.value).endswith(f"Did you mean {term!r}?")
+
+
 def test_tests_that_would_mislead_are_refused():
     frame = policies()
     model = fastglm.fit("y ~ x", frame)
