@@ -1,6 +1,7 @@
 """A fitted formula as text again, changed as `Model.update` is asked to."""
 
 import re
+from itertools import pairwise
 
 from fastglm.design.formula import Formula, Term, Variable, needs_columns, parse_formula
 from fastglm.errors import ArgumentError
@@ -14,7 +15,8 @@ def updated(formula: Formula, change: str | None) -> str:
     """The text of a formula after a change.
 
     That is None, terms to add and remove, or a whole formula. As in R, a `.` there stands
-    for the same side of the old one, whose absorbed effects and instruments then stay.
+    for the same side of the old one, whose absorbed effects and instruments then stay,
+    each unless the change gives its own.
 
     Examples
     --------
@@ -35,7 +37,8 @@ def updated(formula: Formula, change: str | None) -> str:
         return (
             f"{left} ~ {right}{tail}" if needs_columns(formula.text) else formula.text
         )
-    if not any(token[0] == "~" for token in tokens(change)):
+    marks = _marks(change)
+    if not marks or marks[0][0] == "|":  # a `~` after it is that of the instruments
         sign = "" if change.lstrip().startswith(("+", "-", "|")) else "+ "
         change = f". ~ . {sign}{change.strip()}"
     new_left, new_right, new_tail = _sides(change)
@@ -45,30 +48,49 @@ def updated(formula: Formula, change: str | None) -> str:
     is_sum = re.match(r"\.\s*([+-]|$)", new_right) is not None
     right, tail = (
         _with_dot(new_right, right if is_sum else f"({right})"),
-        new_tail or tail,
+        _changed_tail(tail, new_tail),
     )
     if any(token[0] == "-" for token in tokens(new_right)):
         right = _terms_text(parse_formula(f"{left} ~ {right}{tail}"))
     return f"{left} ~ {right}{tail}"
 
 
-def _sides(text: str) -> tuple[str, str, str]:
-    """The response, the terms, and all that follows them from the first `|` on."""
-    depth, tilde, bar = 0, None, len(text)
+def _marks(text: str) -> list[tuple[str, int]]:
+    """Each `~` and `|` outside brackets, with its position."""
+    depth, marks = 0, []
     for token in tokens(text):
         depth += _BRACKETS.get(token[0], 0)
-        if token[0] == "~" and not depth and tilde is None:
-            tilde = token.start()
-        elif token[0] == "|" and not depth and tilde is not None:
-            bar = token.start()
-            break
-    if tilde is None:
-        raise ArgumentError(f"A whole formula has a '~' outside brackets: {text!r}.")
+        if token[0] in ("~", "|") and not depth:
+            marks.append((token[0], token.start()))
+    return marks
+
+
+def _sides(text: str) -> tuple[str, str, str]:
+    """The response, the terms, and all that follows them from the first `|` on."""
+    marks = _marks(text)
+    tilde = next(at for mark, at in marks if mark == "~")
+    bar = next((at for mark, at in marks if mark == "|" and at > tilde), len(text))
     return (
         text[:tilde].strip(),
         text[tilde + 1 : bar].strip(),
         f" {text[bar:]}".rstrip(),
     )
+
+
+def _changed_tail(old: str, new: str) -> str:
+    """The absorbed effects and the instruments: those of `new`, or else of `old`."""
+    (effects, instruments), (new_effects, new_instruments) = map(_parts, (old, new))
+    if needs_columns(new_effects) and effects:
+        new_effects = _with_dot(new_effects, effects.lstrip(" |"))
+    return (new_effects or effects) + (new_instruments or instruments)
+
+
+def _parts(tail: str) -> tuple[str, str]:
+    """A tail's absorbed effects, and its instruments, each with the `|` before it."""
+    for (_, bar), (mark, _) in pairwise(_marks(tail)):
+        if mark == "~":
+            return tail[:bar].rstrip(), f" {tail[bar:]}"
+    return tail, ""
 
 
 def _with_dot(text: str, meaning: str) -> str:
