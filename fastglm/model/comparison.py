@@ -1,6 +1,6 @@
 """`compare`: several models' coefficients side by side, and their errors on the same rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,8 +43,22 @@ _METRICS = {
 _TOTALS = ("deviance", "loglik", "aic", "bic")
 
 
-def _table(model: Model) -> pd.DataFrame:
-    table = model.table()
+def _shared_names(models: Iterable[Model]) -> dict[str, str]:
+    """The first spelling of each product that models write in different orders."""
+    first: dict[frozenset[str], str] = {}
+    shared = {}
+    for model in models:
+        design = model.state.design
+        for name, at in zip(design.columns.names, design.columns.terms):
+            parts = name.split(":")
+            # A colon inside a level or a name would cut it in the wrong place.
+            if at >= 0 and 1 < len(parts) == len(design.formula.terms[at].variables):
+                shared[name] = first.setdefault(frozenset(parts), name)
+    return shared
+
+
+def _table(model: Model, names: Mapping[str, str]) -> pd.DataFrame:
+    table = model.table().rename(names)
     if model.state.by_class:
         table.index = pd.Index([f"{of}: {name}" for of, name in table.index])
     if model.family.is_ordinal:
@@ -112,7 +126,8 @@ class Comparison:
     ) -> None:
         self._models, self._pairs = dict(models), pairs or {}
         self._names = pd.Index(list(models), tupleize_cols=False)
-        self._tables = [_table(model) for model in models.values()]
+        names = _shared_names(models.values())
+        self._tables = [_table(model, names) for model in models.values()]
         self.coefficients, self.std_errors, self.p_values = (
             self._joined([table[column] for table in self._tables])
             for column in ("estimate", "std_error", "p_value")
@@ -170,7 +185,8 @@ class Comparison:
                 estimates.append(["", *under])
         effects = [dict.fromkeys(_effects(m), "Yes") for m in self._models.values()]
         facts = [_facts(model) for model in self._models.values()]
-        blocks = [estimates, _rows(effects, "No"), _rows(facts, "")]
+        by_kind = sorted(_rows(effects, "No"), key=lambda row: row[0].split(":")[0])
+        blocks = [estimates, by_kind, _rows(facts, "")]
         blocks.append(self._fit_rows(digits))
         if self._metrics is not None:
             blocks.append(_measure_rows(self._metrics, _METRICS, digits + 1))

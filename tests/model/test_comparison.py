@@ -64,6 +64,13 @@ def test_a_share_of_the_deviance_is_not_called_r2(d, models):
     assert "Deviance R²" in mixed and "R²" not in mixed
 
 
+def test_a_product_has_one_row_in_whichever_order_it_is_written(d):
+    first, second = (fastglm.fit(formula, d) for formula in ("y ~ x * g", "y ~ g * x"))
+    table = fastglm.compare([first, second]).coefficients
+    assert list(table.index) == list(first.coef.index)
+    np.testing.assert_allclose(table["(2)"], first.coef)
+
+
 def test_names_stay_text(models):
     both = fastglm.compare({"[a]_": models["short"]})
     assert r"z \<b\>50% \\input{w}\|[a]\(b)" in both.to_markdown()
