@@ -185,21 +185,39 @@ class MomentSummer:
         squares = moments.centre**2 * moments.matrix[0, 0]
         is_constant = moments.scale < _ROUNDING**1.5 * squares
         is_constant[1 : design.leading] |= moments.scale[1 : design.leading] == 0
-        return moments.suffice(columns[~is_constant[columns]], nobs, self.tol)
+        varying = columns[~is_constant[columns]]
+        return _as_fitted(moments, design).suffice(varying, nobs, self.tol)
 
     def in_design(self, moments: Moments, design: Design) -> Moments | None:
         """The moments of all the rows in the design's columns, if they suffice."""
         levels = [f.codes(labels) for f, labels in zip(design.factors, moments.labels)]
         found = _in_levels(moments, self._design(moments.labels), design, levels)
         nobs = moments.constants["nobs"]
-        return found if found.suffice(_spanning(design), nobs, self.tol) else None
+        suffice = _as_fitted(found, design).suffice(_spanning(design), nobs, self.tol)
+        return found if suffice else None
+
+
+def _levels_replace_constant(design: Design) -> bool:
+    has_levels = any(p.factors and p.indicator for p in design.products)
+    return has_levels and not design.constant
+
+
+def _as_fitted(moments: Moments, design: Design) -> Moments:
+    """The moments whose condition decides how many digits a fit keeps.
+
+    Where a factor's levels replace the constant, the centres cancel against their sums,
+    which add up to the constant's only within rounding. So centring saves no digits.
+    """
+    if _levels_replace_constant(design):
+        return moments.about(np.zeros_like(moments.centre))
+    return moments
 
 
 def _spanning(design: Design) -> np.ndarray:
     """The named columns, with the constant unless a factor's levels add up to it."""
-    has_levels = any(p.factors and p.indicator for p in design.products)
     columns = design.columns.indices
-    return columns if design.constant or has_levels else np.r_[0, columns]
+    has_constant = design.constant or _levels_replace_constant(design)
+    return columns if has_constant else np.r_[0, columns]
 
 
 def _response(view: View) -> np.ndarray:

@@ -151,3 +151,16 @@ def test_levels_that_grow_too_many_late_are_fitted_from_the_rows(tmp_path):
         model = fastglm.fit("y ~ x + g", lake(frame, tmp_path))
     assert model.passes == 1
     assert_matches(model, smf.ols("y ~ x + g", frame).fit())
+
+
+@pytest.mark.parametrize("far", ["x", "y"])
+def test_levels_in_place_of_the_constant_keep_the_digits_of_far_numbers(far):
+    frame = draw()
+    frame[far] += 1e7
+    near = frame.assign(**{far: frame[far] - 1e7})
+    expected = smf.wls("y ~ 0 + g + x", near, weights=near.w).fit()
+    model = fastglm.fit("y ~ 0 + g + x", frame, weights="w")
+    assert abs(model.coef["x"] - expected.params["x"]) < 1e-5 * expected.bse["x"]
+    assert model.std_errors["x"] == pytest.approx(expected.bse["x"], rel=1e-6)
+    assert model.deviance == pytest.approx(expected.ssr, rel=1e-7)
+    assert model.reads == 1
