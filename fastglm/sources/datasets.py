@@ -21,6 +21,7 @@ from fastglm.sources.storage import public_name
 if TYPE_CHECKING:
     from fastglm.sources.chunks import Source
     from fastglm.sources.layout import Request
+    from fastglm.sources.places import Place
 
 
 class SplitSide(NamedTuple):
@@ -80,9 +81,13 @@ class RowFilter:
 
 
 class ColumnSupplier(ABC):
-    """An input that opens itself, as the engine's cache of the columns of `origin` does."""
+    """An input that opens itself, as the engine's cache of the columns of `origin` does.
+
+    `places` are those of `origin` when it was opened, whatever the working folder is now.
+    """
 
     origin: "Dataset"
+    places: "tuple[Place, ...]" = ()
 
     @abstractmethod
     def names(self, index: bool = True) -> tuple[str, ...]:

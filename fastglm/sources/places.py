@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from fastglm.sources.datasets import dataset
+from fastglm.sources.datasets import ColumnSupplier, dataset
 from fastglm.sources.folders import is_hidden
 from fastglm.sources.storage import local_path, public_name
 
@@ -32,7 +32,9 @@ def input_places(data: Any) -> tuple[Place, ...]:
     """The places of any input, or these again. A table in memory has none."""
     if isinstance(data, tuple) and all(isinstance(item, Place) for item in data):
         return data
-    described = dataset(data).origin
+    described = dataset(data)
+    if isinstance(described.data, ColumnSupplier):
+        return described.data.places
     if described.locations is not None:
         return tuple(map(_place, described.locations))
     return tuple(_table_places(described.data))
@@ -121,9 +123,9 @@ def _entrances(place: Place) -> Iterator[tuple[tuple[str, ...], str]]:
 
 def _table_places(table: Any) -> Iterator[Place]:
     library = type(table).__module__.partition(".")[0]
-    if library == "pyiceberg":
+    if library == "pyiceberg" and hasattr(table, "location"):
         yield _place(table.location())
-    elif library == "deltalake":
+    elif library == "deltalake" and hasattr(table, "table_uri"):
         yield _place(table.table_uri)
     elif library == "polars" and hasattr(table, "explain"):
         yield from _query_places(table)

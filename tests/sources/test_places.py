@@ -127,3 +127,17 @@ def test_a_pattern_would_read_what_it_then_does(tmp_path_factory, pattern, names
         is_read = False
     assert foreseen or not is_read
     assert foreseen == is_read or "**" in pattern
+
+
+def test_a_cache_guards_its_lake_from_another_working_folder(monkeypatch):
+    with fastglm.dataset("lake").cache(["x", "y"]) as cached:
+        monkeypatch.chdir("lake")
+        model = fastglm.fit("y ~ x", cached)
+        with pytest.raises(fastglm.DataError, match="where the input is read"):
+            model.predict_to(cached, "scores")
+
+
+def test_a_table_librarys_other_objects_are_refused_by_name():
+    expressions = pytest.importorskip("pyiceberg.expressions")
+    with pytest.raises(fastglm.DataError, match="Cannot read data of type AlwaysTrue"):
+        fastglm.fit("y ~ x", expressions.AlwaysTrue())

@@ -21,11 +21,14 @@ from fastglm.engine.store.raw import CachedChunk, ColumnKey, RawReader
 from fastglm.engine.store.segments import Room, Segments
 from fastglm.errors import ArgumentError, DataError
 from fastglm.expressions import ColumnType
+from fastglm.expressions.kinds import kind_of
 from fastglm.sources import Dataset, Source, column_names, open_source
 from fastglm.sources.column_types import TEXT, plain, unify
 from fastglm.sources.datasets import ColumnSupplier
+from fastglm.sources.formats import is_csv
 from fastglm.sources.layout import BatchSchema, Request, compared_with_text
 from fastglm.sources.names import spellings
+from fastglm.sources.places import input_places
 
 # By default a cache takes this share of a fit's budget, and leaves the rest to fits.
 DEFAULT_SHARE = 0.5
@@ -95,7 +98,7 @@ class ColumnStore(ColumnSupplier):
     def __init__(self, origin: Dataset, memory: int | str | None) -> None:
         if hasattr(origin.data, "__copy__"):  # later edits of a data frame stay out
             origin = replace(origin, data=copy.copy(origin.data))
-        self.origin = origin
+        self.origin, self.places = origin, input_places(origin)
         self._memory = None if memory is None else parse_memory(memory)
         self._names = {index: column_names(origin, index) for index in (True, False)}
         self._snapshot: _Snapshot | None = None
@@ -229,18 +232,34 @@ class ColumnStore(ColumnSupplier):
         copies = [key._replace(verbatim=True) for key in wanted]
         copies = [key for key in copies if key not in self._kept.columns]
         refused: dict[ColumnKey, DataError] = {}
+        earlier = [key for key in self._earlier_csv_numbers() if key not in wanted]
         try:
-            source = self._open([*wanted, *copies], threads)
+            source = self._open([*earlier, *wanted, *copies], threads)
         except DataError:
             self._open(copies)  # raises what is wrong with the source as a whole
             refused = self._refusals([key for key in wanted if not key.verbatim])
             usable = [key for key in wanted if key not in refused]
-            source = self._open([*usable, *copies], threads)
-        columns = _columns(source)
+            source = self._open([*earlier, *usable, *copies], threads)
+        columns = {k: c for k, c in _columns(source).items() if k not in earlier}
         if not source.costly:  # opening it again is cheap, and copying text is not
             keys = [column.key for column in columns.values()]
             source = self._open(keys, threads, exact=True)
         return source, {**columns, **refused}
+
+    def _earlier_csv_numbers(self) -> list[ColumnKey]:
+        """A CSV file's kept numbers, which are opened again beside any new column.
+
+        A row of totals, or a decimal comma, may show only in two columns together.
+        """
+        if not (self._snapshot and any(map(is_csv, self._snapshot.paths))):
+            return []
+        return [
+            key
+            for key, column in self._kept.columns.items()
+            if not key.verbatim
+            and isinstance(column, _Column)
+            and kind_of(column.type) in ("number", "integer")
+        ]
 
     def _refusals(self, keys: list[ColumnKey]) -> dict[ColumnKey, DataError]:
         """The error of each of these columns that cannot be opened, found by halving."""

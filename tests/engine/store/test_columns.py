@@ -216,3 +216,18 @@ def test_head_count_and_columns_of_a_lake(lake, frame):
 def test_bad_arguments_are_named(lake, call, message):
     with pytest.raises(fastglm.Error, match=message):
         call(dataset(lake))
+
+
+def test_totals_that_two_columns_show_are_refused_when_cached_in_turn(tmp_path):
+    rows = [(3, -4), (-5, 6), (7, -8), (-2, 9), (4, -5), (-6, 4), (1, 2)]
+    pd.DataFrame(rows, columns=["y", "x"]).to_csv(tmp_path / "t.csv", index=False)
+    cached = dataset(tmp_path / "t.csv").cache(["y"])
+    with cached, pytest.raises(fastglm.DataError, match="holds totals"):
+        fit("y ~ x", cached)
+
+
+def test_a_cached_column_settles_the_decimal_comma_of_a_later_one(tmp_path):
+    lines = [f"{i % 5};{i % 7 + 1},500;0,{i}1\n" for i in range(40)]
+    (tmp_path / "t.csv").write_text("".join(["y;x;z\n", *lines]))
+    with dataset(tmp_path / "t.csv").cache(["z"]) as cached:
+        assert_same(fit("y ~ x + z", cached), fit("y ~ x + z", tmp_path / "t.csv"))
