@@ -203,7 +203,7 @@ def fit_options(
         check_instrumented(parsed, resolved, penalty is not None)
         parsed = with_instruments(parsed)
     if parsed.absorbed and (penalty or resolved.columns[1] > 2):
-        where = "under a penalty" if penalty else f"in a {resolved.name} model"
+        where = "under a penalty" if penalty else f"in the {resolved.name} family"
         raise FormulaError(
             f"Effects cannot be absorbed {where}. "
             f"Write them as terms, as in C({parsed.absorbed[0].name})"

@@ -21,7 +21,7 @@ def residual_inputs(fitted: Inputs, family: Family, kind: str, offset: bool) -> 
         raise ArgumentError("A residual needs the offset, so leave out offset=False.")
     if fitted.family is None or family.is_multiclass:
         raise ArgumentError(
-            f"A {family.name} model has no single residual for a row. Compare "
+            f"The {family.name} family has no single residual for a row. Compare "
             "kind='response' with the observed classes."
         )
     if kind == "deviance" and not family.saturates:

@@ -364,7 +364,7 @@ def predict(
         return scores.T if columns else scores[0]
     if not state.classes:
         raise ArgumentError(
-            f"A {family.name} model has no classes. Use kind='response'."
+            f"The {family.name} family has no classes. Use kind='response'."
         )
     (best,) = gather_scores(state, data, likeliest, 1, unseen, offset, memory)
     return class_labels(state.classes, best)

@@ -37,6 +37,8 @@ _LONGEST_STEP = 4.0
 _LEAST_GAIN = 1e-10
 # The rounding in the criterion, as a share of the terms that it adds up.
 _ROUNDING = 1e-14
+# Residuals below this share of the fitted terms are rounding, which no curve should follow.
+_RESIDUAL_ROUNDING = 1e-14
 # The least curvature of the criterion in any direction, once each logarithm's own is 1.
 _LEAST_CURVATURE = 1e-7
 # A floor for sums of squares, which leaves room below it for any parameter.
@@ -180,10 +182,11 @@ class Criterion:
     def _residual_df(self) -> float:
         return max(self.rows - int(np.count_nonzero(~self._penalised)), 1)
 
-    @staticmethod
-    def _rss(fit: WorkingFit, diagonal: np.ndarray) -> float:
-        """The penalised sum of squares, of which rounding may lose a perfect fit's all."""
-        return max(fit.penalised_rss, float((diagonal * fit.b) @ fit.b), _ALMOST_ZERO)
+    def _rss(self, fit: WorkingFit, diagonal: np.ndarray) -> float:
+        """The penalised sum of squares, or what rounding leaves of it in a perfect fit."""
+        squares = fit.b**2
+        rounding = _RESIDUAL_ROUNDING**2 * float(self.model.diagonal @ squares)
+        return max(fit.penalised_rss, float(diagonal @ squares), rounding, _ALMOST_ZERO)
 
     def at(self, logs: np.ndarray) -> Trial:
         """The criterion at these log parameters, less a constant."""

@@ -207,6 +207,29 @@ def test_p_values_are_those_of_the_weighted_sum_of_chi_squares(df):
     assert mean == pytest.approx(df * 30 / 28, rel=1e-4)
 
 
+def test_a_curve_does_not_follow_the_rounding_of_an_exact_line():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.integers(12, size=(1500, 3)), columns=["x", "z", "g"])
+    model = fastglm.fit("y ~ s(x) + s(z) + (1 | g)", data.assign(y=2 * data.x + 1))
+    assert list(model.smooths.edf) == pytest.approx([1, 1], abs=1e-3)
+    assert model.variances["g"] == 0
+    assert not model.warnings
+
+
+def test_a_response_far_from_zero_is_smoothed_as_one_near_it():
+    data = sample(4)
+    near, far = (
+        fastglm.fit("y ~ s(x)", data.assign(y=data.y + shift)) for shift in (0, 1e12)
+    )
+    assert far.smooths.edf["s(x)"] == pytest.approx(near.smooths.edf["s(x)"], abs=0.01)
+
+
+def test_with_cov_does_not_advise_what_a_random_effect_refuses():
+    data = sample(4)
+    with pytest.raises(fastglm.Error, match="Add a random effect for the cluster"):
+        fastglm.fit("y ~ x + (1 | g)", data).with_cov(data, cluster="w")
+
+
 def test_a_straight_line_is_a_result():
     data = sample(4)
     basis = cardinal(data.x, 10)[0]

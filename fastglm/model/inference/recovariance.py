@@ -67,10 +67,15 @@ def with_cov(
 ) -> State:
     """See `Model.with_cov`. An instrumented model needs a `refit` of both its stages."""
     kind, before = check_kind(cov), require_covariance(state, "with_cov")
+    if state.random is not None:
+        raise ArgumentError(
+            "with_cov is not available for a model with random effects, which has no "
+            "robust covariance. Add a random effect for the cluster."
+        )
     if state.smoothing:
         raise ArgumentError(
-            "with_cov is not available for a model with smooths or random effects. Fit it "
-            "again with cov= or cluster=, and start= this model."
+            "with_cov is not available for a model with smooths. Fit it again with cov= "
+            "or cluster=, and start= this model."
         )
     inputs = replace(
         state.design.layout.inputs, clusters=named_keys("cluster", cluster, data)

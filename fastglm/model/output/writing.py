@@ -58,7 +58,7 @@ def output_of(state: State, kind: str, name: str) -> Output:
     if kind == "class":
         if not state.classes:
             raise ArgumentError(
-                f"A {family.name} model has no classes. Use kind='response'."
+                f"The {family.name} family has no classes. Use kind='response'."
             )
         labels = response.labels if response else pa.array(state.classes)
         return Output(scoring.likeliest, [name], labels)
