@@ -12,7 +12,7 @@ import pytest
 
 import fastglm
 
-X, Y = [0, 1, 2, 3], [1, 3, 2, 6]
+X, Y = [0, 1, 2, 3], [1, 3, 2, 7]
 
 # Runs the command line as if no extra, and no package of the tests, were installed.
 PROGRAM = """

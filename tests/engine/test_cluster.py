@@ -65,11 +65,11 @@ def client(shared):
 @pytest.fixture
 def frame():
     rng = np.random.default_rng(0)
-    x, firm = rng.normal(size=28_000), rng.integers(40, size=28_000)
+    x, firm = rng.normal(size=44_000), rng.integers(40, size=44_000)
     y = rng.poisson(np.exp(x / 3 + firm / 80))
-    g = np.sort(rng.choice(list("abcd"), 28_000))
-    columns = {"y": y, "x": x, "g": g, "firm": firm, "id": range(28_000)}
-    return pd.DataFrame(columns | {"noise": rng.normal(size=28_000)})
+    g = np.sort(rng.choice(list("abcd"), 44_000))
+    columns = {"y": y, "x": x, "g": g, "firm": firm, "id": range(44_000)}
+    return pd.DataFrame(columns | {"noise": rng.normal(size=44_000)})
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def lake(frame, tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "LONE_CHUNK_ROWS", 5_000)
     (folder := tmp_path / "lake").mkdir()
     for at in range(4):
-        frame[7000 * at : 7000 * (at + 1)].to_parquet(folder / f"part-{at}.parquet")
+        frame[11_000 * at : 11_000 * (at + 1)].to_parquet(folder / f"part-{at}.parquet")
     return folder
 
 
@@ -172,7 +172,7 @@ def test_ctrl_c_leaves_nothing(client, lake, monkeypatch, memory):
 @pytest.mark.parametrize("change", ["vanishes", "changes"])
 def test_a_file_that_does_not_stay_is_named(client, lake, frame, monkeypatch, change):
     file = lake / "part-2.parquet"
-    rewrite = lambda: frame[:7000].to_parquet(file)  # noqa: E731
+    rewrite = lambda: frame[:11_000].to_parquet(file)  # noqa: E731
     before_pass(monkeypatch, 1, file.unlink if change == "vanishes" else rewrite)
     with pytest.raises(fastglm.DataError, match="part-2.parquet"):
         fit(lake, memory="1MB")
@@ -249,7 +249,7 @@ def test_a_fit_takes_two_tasks_a_thread_for_each_pass(
 ):
     monkeypatch.setattr(chunks, "LONE_CHUNK_ROWS", 500)
     for at in range(40):
-        frame[700 * at : 700 * (at + 1)].to_parquet(tmp_path / f"part-{at}.parquet")
+        frame[1100 * at : 1100 * (at + 1)].to_parquet(tmp_path / f"part-{at}.parquet")
     with counted_tasks(client) as counts:
         model = fit(tmp_path)
     assert_exact(model, frame)
@@ -346,7 +346,7 @@ def test_storage_options_stay_secret(client, frame, tmp_path, caplog, monkeypatc
     try:
         store.create_dir("private")
         for at in range(4):
-            rows = frame[7000 * at : 7000 * (at + 1)]
+            rows = frame[11_000 * at : 11_000 * (at + 1)]
             rows.to_parquet(f"private/part-{at}.parquet", filesystem=store)
         data = fastglm.dataset("s3://private", storage_options=options)
         monkeypatch.setattr(client, "get", recording)

@@ -139,9 +139,9 @@ def solver(request, monkeypatch):
 @pytest.fixture(scope="module")
 def lake(tmp_path_factory):
     """More rows than a pilot holds, in files that differ in their levels."""
-    frame, folder = sample(30_000, 30).sort_values("city"), tmp_path_factory.mktemp("l")
+    frame, folder = sample(45_000, 30).sort_values("city"), tmp_path_factory.mktemp("l")
     for at in range(3):
-        frame[at * 10_000 : (at + 1) * 10_000].to_parquet(folder / f"{at}.parquet")
+        frame[at * 15_000 : (at + 1) * 15_000].to_parquet(folder / f"{at}.parquet")
     return frame, folder
 
 
