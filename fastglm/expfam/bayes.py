@@ -27,6 +27,7 @@ from fastglm.expfam.sufficient import SampleSums, SufficientStatistics, Variance
 from fastglm.expfam.summing import SummingPass
 from fastglm.expressions import Column, unparse
 from fastglm.sources import column_names
+from fastglm.sources.places import input_places
 
 if TYPE_CHECKING:
     from fastglm.model import Model
@@ -118,7 +119,9 @@ def naive_bayes(
         dropped=dict(summed.dropped),
         warnings=notices,
     )
-    return Model(replace(model.state, zones=source.zones))
+    return Model(
+        replace(model.state, zones=source.zones, input_places=input_places(data))
+    )
 
 
 def _check(formula: Formula) -> None:

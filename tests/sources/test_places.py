@@ -141,3 +141,13 @@ def test_a_table_librarys_other_objects_are_refused_by_name():
     expressions = pytest.importorskip("pyiceberg.expressions")
     with pytest.raises(fastglm.DataError, match="Cannot read data of type AlwaysTrue"):
         fastglm.fit("y ~ x", expressions.AlwaysTrue())
+
+
+def test_a_workbook_and_a_naive_bayes_model_stay_out_of_the_lake():
+    before = files()
+    rating = fastglm.fit("y ~ C(k)", "lake", family="poisson").rating_table()
+    bayes = fastglm.expfam.naive_bayes("k ~ x", "lake", likelihood="gaussian")
+    for write, name in (rating.to_excel, "rates.xlsx"), (bayes.save, "bayes.json"):
+        with pytest.raises(fastglm.DataError, match="where the input is read"):
+            write(f"lake/{name}")
+    assert files() == before

@@ -12,10 +12,12 @@ import pandas as pd
 from fastglm.design.matrix import Product
 from fastglm.errors import ArgumentError, FitWarning
 from fastglm.expressions import Expr, kind_of
+from fastglm.files import check_output
 from fastglm.model import grids
 from fastglm.model.rating.axes import Axes, key_name
 from fastglm.model.state import State
 from fastglm.model.tables import critical_value
+from fastglm.sources.places import Place
 
 RESULTS = ("relativity", "lower", "upper")
 # `print` shows this many rows of each table.
@@ -48,6 +50,7 @@ class RatingTable:
     base: float
     tables: dict[str, pd.DataFrame]
     facts: dict[str, str]
+    _input_places: tuple[Place, ...] = ()
 
     def __repr__(self) -> str:
         return self.to_string(_PRINTED_ROWS)
@@ -67,6 +70,7 @@ class RatingTable:
         """
         from fastglm.model.rating import workbook
 
+        check_output(path, "workbook", self._input_places or None)
         workbook.write(self.base, self.tables, self.facts, path)
 
 
@@ -215,4 +219,4 @@ def rating_table(
     _warn_of_shared_directions(state, tables)
     base = np.exp(state.plain[0, 0] + sum(eta for eta, _ in found.values()))
     frames = {name: frame for name, (_, frame) in found.items()}
-    return RatingTable(float(base), frames, _facts(state, level))
+    return RatingTable(float(base), frames, _facts(state, level), state.input_places)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from fastglm.design.levels import MISSING
 from fastglm.errors import DataError, require
-from fastglm.files import WORKBOOK_MARK, check_output, write_whole
+from fastglm.files import WORKBOOK_MARK, write_whole
 from fastglm.model.rating.axes import MOST_ROWS
 
 FIRST_SHEET = "Base rate"
@@ -84,7 +84,6 @@ def write(
     path: str | os.PathLike[str],
 ) -> None:
     """See `RatingTable.to_excel`."""
-    check_output(path, "workbook")
     for name, table in tables.items():
         if len(table) > MOST_ROWS:
             raise DataError(
