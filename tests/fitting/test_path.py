@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import fastglm
 from fastglm.fitting import problem
+from tests.fitting.reference import pilot_of
 
 FORMULA = "y ~ x + z + g"
 
@@ -29,6 +30,13 @@ def sample(rows, seed=0):
 
 
 SMALL = sample(500)
+
+
+@pytest.fixture(autouse=True)
+def small_pilot():
+    """So that the larger of these data sets have a pilot, which guides their paths."""
+    with pilot_of(10_000):
+        yield
 
 
 @pytest.fixture(params=["narrow", "wide"])
