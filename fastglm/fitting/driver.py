@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastglm.design.basis import Basis
 from fastglm.errors import ConvergenceError
 from fastglm.families import NegativeBinomial
 from fastglm.fitting.constraining import (
@@ -33,7 +34,7 @@ from fastglm.passes.likelihood import Overdispersion
 from fastglm.passes.objective import Objective
 from fastglm.passes.sweep import Job, ask, masked
 from fastglm.solve.covariance import information_at
-from fastglm.solve.newton import Solution
+from fastglm.solve.newton import Solution, StalledError
 from fastglm.solve.rank import PIVOT_ERROR, RankCheck, check_rank
 from fastglm.solve.separation import SeparatedError, SeparationDetector
 
@@ -113,6 +114,14 @@ def _optimum(
             structure = yield from with_recession(problem, structure, error.direction)
             start = search.last_start if problem.design.absorbed else None
             continue
+        except StalledError as error:
+            check = yield from _check(problem, structure, objective, error.reached)
+            basis = _refined(structure, check, refinements, width)
+            if basis is structure.basis:
+                raise ConvergenceError(str(error)) from None
+            start = Start.at(objective.predictor(error.reached.point.b))
+            structure, refinements = structure.in_basis(basis), refinements + 1
+            continue
         if check and check.redundant.any():
             start = _without_redundant(objective, solution, check)
             if structure.recession or problem.family.predictors > 1:
@@ -124,8 +133,8 @@ def _optimum(
                 structure = with_aliased(structure, check, width)
             continue
         if check and not sound:
-            basis = check.refined(structure.basis, width, PIVOT_ERROR / 10)
-            if basis is not structure.basis and refinements < _MOST_REFINEMENTS:
+            basis = _refined(structure, check, refinements, width)
+            if basis is not structure.basis:
                 start = Start.at(objective.predictor(solution.b))
                 structure, refinements = structure.in_basis(basis), refinements + 1
                 continue
@@ -137,6 +146,15 @@ def _optimum(
         "The fit did not converge: a coefficient rests on rows that are fitted almost "
         "perfectly, or that have almost no weight. Simplify the model."
     )
+
+
+def _refined(
+    structure: Structure, check: RankCheck | None, refinements: int, width: int
+) -> Basis:
+    """Working columns that are better under the fit's weights, or else the same ones."""
+    if check is None or refinements >= _MOST_REFINEMENTS:
+        return structure.basis
+    return check.refined(structure.basis, width, PIVOT_ERROR / 10)
 
 
 def _detector(

@@ -36,6 +36,17 @@ class Solution(NamedTuple):
     step: Step
 
 
+class StalledError(ConvergenceError):
+    """A search failed on a singular Hessian, and had `reached` this point.
+
+    Better working columns may yet let it finish.
+    """
+
+    def __init__(self, message: str, reached: Solution) -> None:
+        super().__init__(message)
+        self.reached = reached
+
+
 def first_valid(solver: StepSolver, starts: Iterable[np.ndarray]) -> Job[Point]:
     """The sums at the first start that gives every row a valid mean."""
     for start in starts:
@@ -94,6 +105,8 @@ def newton(
         point, before = reached, step.squared
     if on_crawl:  # a step of no length is always worth a look
         yield from on_crawl(point, step._replace(squared=0.0))
+    if step.singular:
+        raise StalledError(str(_failure(objective.family)), solution)
     raise _failure(objective.family)
 
 

@@ -12,7 +12,7 @@ from tests.fitting import reference as ref
 from tests.fitting.reference import fit
 
 # The first seeds, and those on which a longer search has found a fault.
-SEEDS = [*range(15), 28, 35, 38, 58, 60, 76, 443, 450, 556, 578]
+SEEDS = [*range(15), 28, 35, 38, 58, 60, 76, 443, 450, 556, 578, 935]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
