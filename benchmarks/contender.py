@@ -87,12 +87,15 @@ def measure(
 
 
 def median(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Join runs of one entrant: the first error, or the median time and peak."""
+    """Join runs of one entrant: the first error, or the median time and peak.
+
+    Of an even number it takes the lower middle time, since a first run is cold.
+    """
     for run in runs:
         if "error" in run:
             return run
     return runs[-1] | {
-        "seconds": statistics.median(run["seconds"] for run in runs),
+        "seconds": statistics.median_low(run["seconds"] for run in runs),
         "peak": statistics.median(run["peak"] for run in runs),
         "runs": [run["seconds"] for run in runs],
     }
