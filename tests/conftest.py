@@ -2,6 +2,8 @@
 
 import os
 
+import dask
+import pytest
 from hypothesis import HealthCheck, settings
 
 # A first example may compile a kernel, so no example is judged by its time.
@@ -20,3 +22,10 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_scheduler_is_left():
+    """Dask's clients leave its `scheduler` setting behind if they close out of order."""
+    yield
+    dask.config.config.pop("scheduler", None)

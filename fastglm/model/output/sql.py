@@ -106,8 +106,10 @@ class _Printer:
         exceptions = "".join(f" AND NOT ({test})" for test in self.without_effect())
         for direction, terms in zip(state.null_space, state.null_space_terms):
             message = f"the fit does not determine this combination of {terms}"
-            error = sql.failure(message, sql.text("no prediction"))
-            test = f"ABS({self.linear(direction)}) > 1{exceptions}"
+            # PostgreSQL would raise a constant failure while it plans, for any rows.
+            distance = f"ABS({self.linear(direction)})"
+            error = sql.failure(f"{message}; its distance is", distance)
+            test = f"{distance} > 1{exceptions}"
             yield test, error if self._unseen == "error" else "NULL"
 
     def without_effect(self) -> list[str]:
